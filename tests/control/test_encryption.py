@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 
@@ -14,6 +15,7 @@ from space.control.db import (
     encryption,
     idempotency,
     sandboxes,
+    saved_commands,
     sessions,
     snapshots,
     templates,
@@ -24,12 +26,15 @@ from space.control.keyring import Keyring
 from space.control.records import encryption as fields
 from space.control.records.callers import IdempotencyKey
 from space.control.records.encryption import EVERYONE
+from space.model import limits
 from space.model.digests import digest_of
 from space.model.errors import IdempotencyConflict, KeyMissing
 from space.model.ids import IdKind, uuid7
 from space.model.lifecycle import OperationKind
 from space.model.template import Manifest, StartCommand
 from space.rpc.agent.client import CommandSpec
+from space.rpc.agent.history import CommandReport, HistoryQuery, OutputPiece
+from space.rpc.agent.replies import CommandEntry
 from tests.harness.postgres import external_database
 from tests.harness.rows import DIGEST, new_caller, new_keyring, new_sandbox
 
@@ -113,6 +118,44 @@ def test_variables_are_encrypted_and_a_rotation_leaves_none_under_the_old_key(ru
         assert await encryption.reencrypt_rows(database) == 0
         assert old.current not in await dump(connection)
         await assert_opens_and_is_hidden(database, connection, sandbox)
+
+    run(work)
+
+
+def test_a_saved_history_is_bounded_encrypted_and_rotated(run, keyring_file, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SAVED_COMMANDS", 2)
+    ids, output = sorted(IdKind.SESSION.new() for _ in range(3)), [OutputPiece("stderr", 0, b"hunter2\0\xff")]
+
+    def report(process_id):
+        flags = dict.fromkeys(("has_terminal", "is_inherited"), False)
+        entry = CommandEntry(
+            type="command",
+            process_id=process_id,
+            pid=7,
+            command=["echo", "hunter2\0"],
+            cwd="/",
+            user="root",
+            exit=None,
+            started_at=1.0,
+            output_bytes=9,
+            is_output_complete=process_id != ids[0],
+            **flags,
+        )
+        return CommandReport(entry, output)
+
+    async def work(database, connection):
+        await migrate(database)
+        sandbox = await new_sandbox(connection, await new_caller(connection), {})
+        await saved_commands.save(connection, sandbox, list(map(report, ids)), datetime.now(UTC))
+        old = database.keyring()
+        keyring_file.write_bytes(old.with_new_key().encode())
+        assert await encryption.reencrypt_rows(database) == 0
+        stored = await dump(connection)
+        assert not [text for text in (old.current, "hunter2", "aHVudGVy") if text in stored]
+        listed = await saved_commands.list_page(connection, sandbox, HistoryQuery(9), are_frozen=True)
+        # The oldest stays, since it can still print.
+        assert [each.entry for each in listed] == [report(ids[2]).entry, report(ids[0]).entry]
+        assert (await saved_commands.find(connection, sandbox, ids[0], are_frozen=True)).output == output
 
     run(work)
 

@@ -12,7 +12,8 @@ import httpx
 import pytest
 from mcp import MCPError
 
-from space.mcp import commands
+from space import AsyncClient, Forbidden
+from space.mcp import commands, processes
 from tests.harness.mcp import TOKEN, listening, over_http, text_of
 from tests.harness.waiting import eventually
 
@@ -50,9 +51,14 @@ async def read_on(agent, path, offset=0, **arguments):
 
 async def test_tools_say_what_they_change_and_take_nothing_about_the_network(agent):
     tools = (await agent.client.list_tools()).tools
-    assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {"read_file", "list_files"}
+    assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
+        "read_file",
+        "list_files",
+        "list_processes",
+    }
     assert {tool.name for tool in tools if tool.annotations.destructive_hint} == {
         "run_command",
+        "kill_process",
         "write_file",
         "rollback",
         "discard",
@@ -72,6 +78,7 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
         "name",
         "checkpoint",
         "count",
+        "pid",
     }
     assert "network_policy" in await agent.refused("fork", network_policy={"default_action": "allow"})
     with pytest.raises(MCPError, match="run_command"):
@@ -87,7 +94,7 @@ async def test_a_failing_command_is_a_result(agent):
 async def test_a_timeout_kills_and_keeps_the_output(agent):
     for seconds in (1, 5, 25):  # On a busy host, the shell may not have begun by then.
         said = await agent.refused("run_command", command="echo begun; sleep 100", timeout_seconds=seconds)
-        assert said.startswith(f"Killed after {seconds} seconds")
+        assert said.startswith(f"Timed out after {seconds} seconds")
         if "begun" in said:
             break
     assert said.endswith("begun")
@@ -117,6 +124,26 @@ async def test_a_call_that_is_cancelled_before_its_start_is_answered_kills_its_c
     may_answer.set()
     await asyncio.wait([call])
     assert (call.cancelled(), process.kill.await_count) == (True, 1)
+
+
+async def test_what_a_command_leaves_is_listed_and_killed(agent):
+    pid = int(await agent.output("nohup sleep 987 >/dev/null 2>&1 & echo $!"))
+    assert re.search(rf"(?m)^pid {pid} .*left by: nohup sleep 987", await agent.call("list_processes"))
+    await agent.call("kill_process", pid=pid)
+    assert "sleep 987" not in await agent.call("list_processes")
+    assert "no background process" in await agent.refused("kill_process", pid=1)
+
+
+async def test_a_model_in_a_shared_sandbox_neither_kills_nor_reads_what_others_ran(server, sandbox):
+    pid = int(sandbox.run("sleep 988 >/dev/null 2>&1 & echo $! # hunter2").stdout)
+    config = Mock(sandbox_id=sandbox.id, user="user", max_output_bytes=1000)
+    async with AsyncClient(server.url, server.api_key) as client:
+        workspace = Mock(config=config, sandbox=lambda _: client.connect(sandbox.id))
+        said = text_of(await processes.LIST.call(workspace, Mock()))
+        assert (f"pid {pid} " in said, "left by" in said) == (True, False)
+        with pytest.raises(Forbidden, match="another user's"):
+            await processes.KILL.call(workspace, processes.KillArguments(pid=pid))
+    sandbox.kill_background(pid)
 
 
 async def test_a_background_command_runs_on_until_it_is_stopped_as_told(agent):

@@ -124,7 +124,7 @@ async def _read_timeout() -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise GuestError(
-            f"the sandbox's code interpreter did not answer within {_READ_TIMEOUT_S} s"
+            f"timed out: the sandbox's code interpreter did not answer within {_READ_TIMEOUT_S} s"
         ) from None
 
 

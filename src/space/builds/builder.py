@@ -160,7 +160,7 @@ class Builder:
         except SpaceError as error:
             outcome = error
         except TimeoutError:
-            outcome = OperationFailed(f"the build did not finish within {workspace.request.timeout_s:g} s")
+            outcome = OperationFailed(f"the build timed out after {workspace.request.timeout_s:g} s")
         except Exception:
             logger.exception("build %s failed", workspace.build_id)
             outcome = SpaceError("the build failed; the api's log has the details")

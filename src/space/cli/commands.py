@@ -36,7 +36,9 @@ class _Wrapper(TyperCommand):
         for position, word in words:
             if word == "--":
                 break
-            if word in valued:
+            if word in ("-it", "-ti") and "-t" in valued:  # Docker's spelling, where `-t` is the template.
+                args[position] = "--tty"
+            elif word in valued:
                 next(words, None)
             elif not word.startswith("-") and not (operands := operands - 1):
                 args.insert(position, "--")
@@ -48,7 +50,10 @@ Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No she
 Cwd = Annotated[
     str | None, typer.Option("--cwd", "-w", help="By default the template's, or the user's home.")
 ]
-Tty = Annotated[bool, typer.Option("--tty", help="Run it on a terminal.")]
+Tty = Annotated[bool, typer.Option("--tty", help="Run it on a terminal. `-it` works too.")]
+Interactive = Annotated[
+    bool, typer.Option("--interactive", "-i", help="Pass input to it, which is the default except with -d.")
+]
 NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Give it no input, and read none.")]
 Timeout = Annotated[
     str | None, typer.Option(metavar="DURATION", help="Kill it after 30s, 5m, ... and exit with 124.")
@@ -77,6 +82,7 @@ def run(
     user: options.User = None,
     timeout: Timeout = None,
     tty: Tty = False,
+    interactive: Interactive = False,
     no_stdin: NoStdin = False,
     yes: options.Yes = False,
 ) -> None:
@@ -93,8 +99,12 @@ def execute(
     cwd: Cwd = None,
     user: options.User = None,
     timeout: Timeout = None,
-    tty: Tty = False,
+    tty: Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")] = False,
+    interactive: Interactive = False,
     no_stdin: NoStdin = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Leave it running, and print its id for `space logs`.")
+    ] = False,
 ) -> None:
     """Run a command in a sandbox."""
     _launch(**locals())

@@ -106,7 +106,7 @@ class Foreground:
             if isinstance(error, BrokenPipeError):
                 return 128 + signal.SIGPIPE
             raise
-        return _exit_code(process.wait())
+        return _exit_code(process.wait(), options.get("timeout"))
 
     def _wait_end(self, process: Process) -> None:
         try:
@@ -241,13 +241,14 @@ def _write(fd: int, data: bytes) -> None:
             rest = rest[os.write(fd, rest) :]
 
 
-def _exit_code(result: Result) -> int:
+def _exit_code(result: Result, timeout: float | str | None) -> int:
     _print_note("some output was lost while the connection was down", result.truncated)
     _print_note(
         "the command was killed: the sandbox ran out of memory (see --memory)",
         result.reason == "out_of_memory",
     )
-    _print_note("the command timed out", result.status == "timed_out")
+    limit = f" after {timeout:g} s" if isinstance(timeout, float) else ""
+    _print_note(f"the command timed out{limit}, and was killed (see --timeout)", result.status == "timed_out")
     return TIMED_OUT if result.status == "timed_out" else result.exit_code
 
 

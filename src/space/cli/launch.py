@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from space.cli import foreground, keyboard, policies, values
 from space.cli.local_server import ensure_server
-from space.cli.lookup import id_of
+from space.cli.lookup import id_of, open_http
 from space.cli.values import PullPolicy
+from space.client import commands
 from space.client.options import CommandOptions
+from space.client.transport import finish
 
 
 class Arguments(NamedTuple):
@@ -35,7 +37,9 @@ class Arguments(NamedTuple):
     user: str | None = None
     timeout: str | None = None
     tty: bool = False
+    interactive: bool = False
     no_stdin: bool = False
+    detach: bool = False
     yes: bool = False
 
 
@@ -48,13 +52,25 @@ def launch(given: Arguments) -> int:
     )
     options["volumes"] = values.volumes(given.volume)
     command_options = _command_options(given)
+    if given.sandbox is not None and given.detach:
+        print(_spawn(id_of(given.sandbox), given.command, command_options))
+        return 0
     if given.sandbox is not None:
         return foreground.in_sandbox(id_of(given.sandbox), given.command, command_options)
     ensure_server(given.yes)
     return foreground.in_fresh_sandbox(given.template, options, given.command, command_options)
 
 
+def _spawn(sandbox_id: str, argv: list[str], options: CommandOptions) -> str:
+    with open_http() as http:
+        process = finish(commands.start(http, sandbox_id, argv, options, attached=False, expects_input=False))
+        finish(process.detach())
+    return process.id
+
+
 def _command_options(given: Arguments) -> CommandOptions:
+    if given.interactive and given.no_stdin:
+        raise values.bad_value("it cannot go with --no-stdin", "--interactive")
     env = values.variables(given.env, given.env_file)
     if given.tty and "TERM" in os.environ:
         env = {"TERM": os.environ["TERM"]} | env
@@ -63,6 +79,6 @@ def _command_options(given: Arguments) -> CommandOptions:
         "cwd": given.cwd,
         "user": given.user,
         "timeout": values.seconds(given.timeout),
-        "stdin": not given.no_stdin and keyboard.has_input(),
+        "stdin": given.interactive if given.detach else not given.no_stdin and keyboard.has_input(),
         "pty": keyboard.size() if given.tty else None,
     }

@@ -26,6 +26,9 @@ _COLLECT_EVERY_OBJECTS = 10_000
 _COMMANDS = {
     "commands": "run exec shell",
     "sandboxes": "create ls rename rm",
+    "processes": "ps kill",
+    "logs": "logs",
+    "info": "info",
     "files": "cp file",
     "ports": "port-forward port",
     "lifecycle": "pause suspend wake stop start resize fork checkpoint rollback set-timeout events",

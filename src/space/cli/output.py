@@ -33,9 +33,9 @@ def print_list(listed: object, as_json: bool, headings: Sequence[str], rows: Ite
         print_table([headings, *rows])
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
+def print_table(rows: Sequence[Sequence[str]], max_chars: int = 2000) -> None:
     """Prints aligned columns. Control characters are escaped, whoever wrote the cells."""
-    rows = [[printable(cell, 2000) for cell in row] for row in rows]
+    rows = [[printable(cell, max_chars) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -37,16 +37,18 @@ def _by_name(options: Mapping[str, Option]) -> dict[str, Option]:
 
 
 _ROOT = {"--data-dir": Option("data_dir", Path), "--context": Option("context")}
-_EXEC = {
+_SHARED = {
     "--env -e": Option("env", is_repeatable=True),
     "--env-file": Option("env_file", Path, is_repeatable=True),
     "--cwd -w": Option("cwd"),
     "--user -u": Option("user"),
     "--timeout": Option("timeout"),
     "--tty": Option("tty", None),
+    "--interactive -i": Option("interactive", None),
     "--no-stdin -n": Option("no_stdin", None),
 }
-_RUN = _EXEC | {
+_EXEC = _SHARED | {"-t": Option("tty", None), "--detach -d": Option("detach", None)}
+_RUN = _SHARED | {
     "--template -t": Option("template"),
     "--image": Option("image"),
     "--pull": Option("pull", PullPolicy),

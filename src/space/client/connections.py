@@ -149,7 +149,7 @@ class _Connection(HTTPConnection):
             while rest:  # Not `sendall`, whose timeout is for all of the data.
                 rest = rest[self._socket.send(rest) :]
         except TimeoutError as error:
-            raise ConnectionFailed("the server takes no more of the request") from error
+            raise ConnectionFailed("timed out: the server takes no more of the request") from error
         except OSError as error:
             raise _SendFailed from error
 

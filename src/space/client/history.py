@@ -8,7 +8,6 @@ from urllib.parse import urlencode
 
 from space.client.http import Http, fields_of, segment
 from space.client.options import duration
-from space.client.results import Output
 from space.client.sandboxes import all_pages, path_of
 
 MAX_WAIT_S = 30
@@ -58,15 +57,34 @@ class BackgroundProcess:
     origin_command: list[str]
 
 
+class OutputChunk(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    offset: int
+    data: bytes
+
+
 class OutputPage(NamedTuple):
     command: CommandInfo
-    chunks: list[Output]
+    chunks: list[OutputChunk]
     next_offset: int
     truncated: bool
 
 
+def command_line(argv: list[str]) -> str:
+    """Returns a command as its user would type it. The shell that only carries a string is left out."""
+    import shlex  # Here, since `space exec` has no need of it.
+
+    is_shell = len(argv) > 2 and argv[0].rpartition("/")[2] in ("sh", "bash")
+    return argv[-1] if is_shell and argv[1:-1] in (["-c"], ["-lc"], ["-l", "-c"]) else shlex.join(argv)
+
+
 async def list_commands(
-    http: Http, sandbox_id: str, *, running: bool = False, since: datetime | None = None, limit: int | None
+    http: Http,
+    sandbox_id: str,
+    *,
+    running: bool = False,
+    since: datetime | None = None,
+    limit: int | None = None,
 ) -> list[CommandInfo]:
     query = [("state", "running")] if running else []
     query += [("since", since.astimezone().isoformat())] if since else []
@@ -84,7 +102,10 @@ async def read_output(
 ) -> OutputPage:
     query = urlencode({"offset": offset, "wait": duration(min(wait_s, MAX_WAIT_S))})
     page = await http.call("GET", f"{path_of(sandbox_id)}/commands/{segment(process_id)}/output?{query}")
-    chunks = [Output(each["stream"], a2b_base64(each["data_base64"])) for each in page["chunks"]]
+    chunks = [
+        OutputChunk(each["stream"], each["offset"], a2b_base64(each["data_base64"]))
+        for each in page["chunks"]
+    ]
     return OutputPage(CommandInfo.from_json(page["command"]), chunks, page["next_offset"], page["truncated"])
 
 

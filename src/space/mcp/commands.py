@@ -72,7 +72,9 @@ async def _run(workspace: Workspace, arguments: RunCommandArguments) -> types.Ca
         async with asyncio.timeout(timeout_s + _GRACE_S):
             result = await _capture(sandbox, argv, command_options, captures)
     except TimeoutError:
-        raise GuestError(f"the sandbox did not end the command after {timeout_s:g} seconds") from None
+        raise GuestError(
+            f"the command timed out after {timeout_s:g} seconds, and the sandbox did not end it"
+        ) from None
 
     files = sandbox.files.as_user(config.user)
     shown = {name: await capture.shown(files) for name, capture in captures.items() if capture.size_bytes}
@@ -104,6 +106,7 @@ async def _capture(
 
 def _exit_summary(result: Result, timeout_s: float) -> str:
     if result.status == "timed_out":
-        return f"Killed after {timeout_s:g} seconds. Give a larger timeout_seconds, or set background."
+        advice = "Give a larger timeout_seconds, or set background."
+        return f"Timed out after {timeout_s:g} seconds, and was killed. {advice}"
     why = " (the sandbox ran out of memory)" if result.reason == "out_of_memory" else ""
     return f"Exit code {result.exit_code}{why}{'; some output was lost' if result.truncated else ''}"

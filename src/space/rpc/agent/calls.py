@@ -87,7 +87,7 @@ class CallStream(ABC):
             async with asyncio.timeout(timeout_s):
                 return _require_type(await self._skip_heartbeats(REPLY_TIMEOUT_S), kind)
         except TimeoutError:
-            raise GuestError(f"the sandbox's agent did not finish within {timeout_s} s") from None
+            raise GuestError(f"timed out: the sandbox's agent did not finish within {timeout_s} s") from None
 
     async def gather(self, kind: type[T], max_count: int) -> list[T]:
         """Collects replies of one type until an Ok. Their total size is capped, since the guest picks it."""
@@ -103,7 +103,7 @@ class CallStream(ABC):
                     gathered.append(reply)
                     reply = await self.receive()
         except TimeoutError:
-            raise GuestError("the sandbox's agent did not finish its list") from None
+            raise GuestError("timed out: the sandbox's agent did not finish its list") from None
         return gathered
 
     async def upload(self, parts: AsyncIterable[bytes], kind: type[T]) -> T:
@@ -268,7 +268,7 @@ class CallConnection(CallStream):
 
 
 def timeout_error(timeout_s: float | None) -> GuestError:
-    return GuestError(f"the sandbox's agent said nothing for {timeout_s} s")
+    return GuestError(f"timed out: the sandbox's agent said nothing for {timeout_s} s")
 
 
 def protocol_error(how: object) -> GuestError:

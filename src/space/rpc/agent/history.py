@@ -53,7 +53,7 @@ class HistoryClient:
                             raise unexpected_reply()
                         listed.append(report)
             except TimeoutError:
-                raise GuestError("the sandbox's agent did not finish its list of commands") from None
+                raise GuestError("timed out: the sandbox's agent did not finish its list") from None
             return listed
 
         return await self._agent.call_with_retry(
@@ -68,7 +68,7 @@ class HistoryClient:
                 async with self._agent.timeouts.after(REPLY_TIMEOUT_S + MAX_WAIT_S):
                     report = await _read_report(call, protocol.MAX_PAGE_PIECES, protocol.MAX_PAGE_BYTES)
             except TimeoutError:
-                raise GuestError("the sandbox's agent did not finish the command's output") from None
+                raise GuestError("timed out: the sandbox's agent did not finish its reply") from None
             if not report or (report.output and report.output[0].offset < (offset or 0)):
                 raise unexpected_reply()
             return report
