@@ -1,6 +1,7 @@
 """The command line's root, and the one place where an error becomes an exit code."""
 
 import gc
+import io
 import os
 import sys
 import warnings
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from space import startup
 from space.cli import quick_parser, values
 from space.model.errors import SpaceError
-from space.model.text import printable
+from space.model.text import is_unicode, printable
 
 if TYPE_CHECKING:
     import typer
@@ -71,16 +72,22 @@ def build_app(module: str | None = None) -> "typer.Typer":
 
 def main() -> None:
     gc.set_threshold(_COLLECT_EVERY_OBJECTS)
-    if line := quick_parser.parse(sys.argv[1:]):
+    if all(map(is_unicode, sys.argv[1:])) and (line := quick_parser.parse(sys.argv[1:])):
         _run(lambda: sys.exit(_launch(line)))
         return
     if (module := module_for(sys.argv[1:])) in _WITH_HTTPX:
         startup.import_httpx()
-    _run(lambda: build_app(module)(prog_name="space"))
+    _run(lambda: _parse_and_run(build_app(module), "space"))
 
 
 def admin_main() -> None:
-    _run(lambda: import_module("space.cli.admin").app(prog_name="space-admin-cli"))
+    _run(lambda: _parse_and_run(import_module("space.cli.admin").app, "space-admin-cli"))
+
+
+def _parse_and_run(app: "typer.Typer", program: str) -> None:
+    from space.cli import encoding
+
+    encoding.checked(app)(prog_name=program)
 
 
 def _launch(line: quick_parser.CommandLine) -> int:
@@ -114,6 +121,8 @@ def _fill_closed_streams() -> None:
 
 def _run(command: Callable[[], object]) -> None:
     _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a path, or a name that the locale lacks.
     warnings.formatwarning = lambda message, *_, **__: f"space: {printable(str(message), 2000)}\n"
     try:
         command()

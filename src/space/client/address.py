@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from space.client import saved_logins
 from space.installation import Installation
 from space.model.errors import HostError, InvalidRequest, ServiceUnavailable, Unauthorized
+from space.model.text import is_unicode
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -91,7 +92,8 @@ def local_address(installation: Installation, api_key: str | None = None) -> Ser
 def origin_of(url: str) -> str:
     try:
         parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+        is_http = parts.scheme in ("http", "https") and is_unicode(url)
+        if is_http and parts.hostname and parts.port != 0 and not parts.username:
             return parts.geturl().rstrip("/").removesuffix("/v1")
     except ValueError:
         pass

@@ -4,7 +4,6 @@ import builtins
 from collections.abc import Awaitable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, Unpack
-from urllib.parse import urlencode
 
 from space.client import commands, history, sandboxes
 from space.client.address import ServerAddress, find_address
@@ -40,6 +39,7 @@ from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.sandboxes import all_pages, path_of, snapshot_path
 from space.client.templates import AsyncTemplates
 from space.client.transport import Transport
+from space.client.urls import query_of
 from space.client.volumes import AsyncVolumes
 from space.model.errors import NotFound
 
@@ -332,7 +332,7 @@ class AsyncClient:
 
     async def delete_secret(self, name: str, **options: Unpack[SecretScope]) -> None:
         """Revokes a secret, also for running sandboxes."""
-        query = urlencode(given(options, SecretScope.__optional_keys__))
+        query = query_of(given(options, SecretScope.__optional_keys__).items())
         await self._http.delete(f"/v1/secrets/{segment(name)}?{query}")
 
     async def secrets(self) -> builtins.list[SecretInfo]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
 from typing import Any, Self
-from urllib.parse import quote
 
 from space.client import history
 from space.client.blocking import Blocking, blocking
@@ -19,6 +18,7 @@ from space.client.results import Output, OutputSoFar, Result, WaitTimedOut
 from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.transport import finish
+from space.client.urls import quoted
 from space.model.durations import parse_duration
 from space.model.errors import (
     Conflict,
@@ -41,7 +41,7 @@ class AsyncProcess:
         self._http = http
         self._sandbox_id = sandbox_id
         self._sandbox_path = path_of(sandbox_id)
-        self._path = f"{self._sandbox_path}/processes/{quote(process_id, safe='')}"
+        self._path = f"{self._sandbox_path}/processes/{quoted(process_id)}"
         self._events: Frames | Events | None = None
         self._last_event_id: str | None = None
         self._exit: dict[str, Any] | None = None

@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
-from urllib.parse import urlencode
 
 from space.client.http import MAX_OUTAGE_S, Http
 from space.client.options import Metadata, filters_of
 from space.client.sandboxes import path_of
 from space.client.sse import Events
 from space.client.streams import AsyncStream, Stream
+from space.client.urls import query_of
 from space.model.errors import ServiceUnavailable
 
 
@@ -53,7 +53,7 @@ class AsyncEventStream(AsyncStream[LifecycleEvent]):
         self._after = "now" if after is None else str(after)
 
     async def open(self) -> Self:
-        url = f"{self._http.address.url}{self._path}?{urlencode([*self._query, ('after', self._after)])}"
+        url = f"{self._http.address.url}{self._path}?{query_of([*self._query, ('after', self._after)])}"
         reply = await self._http.open("GET", url, headers={"Accept": "text/event-stream"})
         self._events, self._after = Events(reply), reply.headers["x-after"]
         return self

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import fields
 from datetime import datetime
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 from space.client.address import ServerAddress
 from space.client.sockets import Socket
 from space.client.transport import ConnectionFailed, NeverSent, Reply, Request, Transport
+from space.client.urls import quoted
 from space.model.errors import (
     QUEUED,
     GuestError,
@@ -188,7 +188,7 @@ def error_from(body: dict[str, Any]) -> SpaceError:
 
 def segment(name: str) -> str:
     """Quotes a name for a path. A slash or a dot segment would reach another route, not be refused."""
-    return quote(name.replace("/", " ") if name.strip(".") else "-", safe="")
+    return quoted(name.replace("/", " ") if name.strip(".") else "-")
 
 
 def once() -> dict[str, str]:

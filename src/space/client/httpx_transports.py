@@ -1,6 +1,7 @@
 """Requests through httpx: all of the asyncio SDK's, and the blocking SDK's if a proxy is set."""
 
 import asyncio
+import os
 import socket
 import weakref
 from collections import deque
@@ -22,7 +23,10 @@ from space.client.transport import (
     Reply,
     Request,
 )
+from space.model.errors import InvalidRequest
+from space.model.text import is_unicode
 
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _TIMEOUT = httpx.Timeout(SILENCE_TIMEOUT_S, connect=CONNECT_TIMEOUT_S).as_dict()
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
@@ -133,6 +137,9 @@ def _translate_errors() -> Iterator[None]:
 
 
 def _options(address: ServerAddress) -> dict[str, Any]:
+    for name, value in os.environ.items() if address.may_use_proxy() else ():
+        if name.lower() in _PROXY_VARIABLES and not is_unicode(value):
+            raise InvalidRequest(f"{name} is not UTF-8 text")
     return {
         "verify": address.tls_context() or False,
         "trust_env": address.may_use_proxy(),

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from space.client import build_log
 from space.client.http import MAX_OUTAGE_S, Http, once
 from space.client.options import Metadata, SandboxOptions, body_of
+from space.client.urls import query_of, quoted
 from space.model.errors import (
     WAITING_FOR_ROOM,
     CapacityUnavailable,
@@ -32,11 +32,11 @@ ON_QUEUED: ContextVar[Callable[[str], None] | None] = ContextVar("on_queued", de
 
 
 def path_of(sandbox_id: str) -> str:
-    return f"/v1/sandboxes/{quote(sandbox_id or '-', safe='')}"
+    return f"/v1/sandboxes/{quoted(sandbox_id or '-')}"
 
 
 def snapshot_path(snapshot_id: str) -> str:
-    return f"/v1/snapshots/{quote(snapshot_id.strip('.') or '-', safe='')}"
+    return f"/v1/snapshots/{quoted(snapshot_id.strip('.') or '-')}"
 
 
 async def find_id(http: Http, id_or_name: str) -> str:
@@ -46,7 +46,7 @@ async def find_id(http: Http, id_or_name: str) -> str:
     if sandbox_id := as_id(id_or_name):
         return str((await http.call("GET", path_of(sandbox_id)))["id"])
     try:
-        return str((await http.call("GET", f"/v1/sandboxes:find?{urlencode({'name': id_or_name})}"))["id"])
+        return str((await http.call("GET", f"/v1/sandboxes:find?name={quoted(id_or_name)}"))["id"])
     except NotFound as error:
         if error.details.get("reason") != NO_SUCH_NAME:
             raise
@@ -152,7 +152,7 @@ async def all_pages(
     cursor: list[tuple[str, str]] = []
     while True:
         page = await http.call(
-            "GET", f"{path}?{urlencode([('limit', str(min(limit or 1000, 1000))), *query, *cursor])}"
+            "GET", f"{path}?{query_of([('limit', str(min(limit or 1000, 1000))), *query, *cursor])}"
         )
         items += page["data"]
         if not page["next_cursor"] or (limit is not None and len(items) >= limit):

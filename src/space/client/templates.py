@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
-from urllib.parse import quote
 
 from space.client import build_log
 from space.client.blocking import Blocking, blocking
@@ -19,6 +18,7 @@ from space.client.http import Http, once, segment
 from space.client.image_imports import DEFAULT_PARALLEL, ImageImport, ImportList, OnImport
 from space.client.options import RESOURCES, Argv, Duration, duration, given, logins_of, to_argv
 from space.client.sandboxes import all_pages
+from space.client.urls import quoted
 from space.installation import decode_text
 from space.model.errors import InvalidRequest, OperationFailed, SpaceError
 from space.model.limits import MAX_BUILD_SECRET_BYTES, MIB
@@ -155,7 +155,7 @@ class AsyncTemplates:
     async def delete(self, template: str) -> None:
         """Removes `NAME:TAG`, `NAME@DIGEST`, or all of `NAME`. Sandboxes and snapshots keep what they use."""
         await self._http.delete(
-            f"/v1/templates/{quote(template, safe='') if names_image(template) else segment(template)}",
+            f"/v1/templates/{quoted(template) if names_image(template) else segment(template)}",
             # A missing tag or digest is an InvalidRequest, as a malformed one is.
             lambda error: error.message.startswith("there is no template "),
         )
@@ -165,7 +165,7 @@ class AsyncTemplates:
 
         With `unused_for`, also removes and returns the imported images that have been unused that long.
         """
-        query = "" if unused_for is None else f"?unused_for={quote(duration(unused_for), safe='')}"
+        query = "" if unused_for is None else f"?unused_for={quoted(duration(unused_for))}"
         return list((await self._http.call("POST", f"/v1/templates:prune{query}")).get("images", ()))
 
     async def _upload(

@@ -8,6 +8,8 @@ from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSett
 
 from space.installation import read_config
 from space.model import setting_names
+from space.model.errors import HostError
+from space.model.text import is_unicode
 
 
 class SettingsSources(BaseSettings):
@@ -30,5 +32,14 @@ class SettingsSources(BaseSettings):
         names = ("https_proxy", "http_proxy", "no_proxy")
         standard = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in names}
         values = {name: value for name, value in standard.items() if value} | given
+        cls._require_unicode(values)
         # Debian's mirrors speak plain HTTP, and many hosts set only HTTPS_PROXY.
         return {"http_proxy": values.get("https_proxy")} | values
+
+    @classmethod
+    def _require_unicode(cls, values: dict[str, Any]) -> None:
+        """A variable can hold any bytes, which only a path may."""
+        for name, field in cls.model_fields.items():
+            is_path = "pathlib" in str(field.annotation)
+            if isinstance(value := values.get(name), str) and not is_path and not is_unicode(value):
+                raise HostError(f"setting {name}: it is not UTF-8 text")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
-from urllib.parse import urlencode
 
 import typer
 
@@ -25,10 +24,11 @@ def call(method: str, *path: str, body: object = None, query: Json | None = None
     """Calls the API. The first part of `path` is a route, and the rest are names to quote."""
     from space.client.http import segment
     from space.client.transport import finish
+    from space.client.urls import query_of
 
     target = "/".join(["/v1", path[0], *map(segment, path[1:])])
     if given := _given(query):
-        target += f"?{urlencode(given, errors='replace')}"
+        target += f"?{query_of(given)}"
     with open_http() as http:
         if method == "DELETE":
             return finish(http.delete(target))
