@@ -30,7 +30,7 @@ async def roll_out(fork: AsyncSandbox, process_id: str, seed: int) -> float:
 async def main() -> None:
     async with AsyncClient() as client, await client.create(memory_mib=128, max_lifetime="10m") as parent:
         (await parent.run("mkfifo /tmp/seed")).check()
-        environment = await parent.start(["python3", "-c", ENVIRONMENT])
+        environment = await parent.spawn(["python3", "-c", ENVIRONMENT])
         await anext(environment)
         await environment.detach()
 

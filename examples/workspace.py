@@ -35,7 +35,7 @@ def main(destination: str, index: str | None = None) -> None:
                 print(f"{fix}:", "passes" if fork in passing else "fails")
 
             best = passing[0]
-            next(iter(best.start("python3 -B site_names.py", cwd="/work")))
+            next(iter(best.spawn("python3 -B site_names.py", cwd="/work")))
             with best.ports.forward(8000) as forward:
                 print("page:", httpx.get(forward.url, trust_env=False).text)
             best.files.download("/work", destination)

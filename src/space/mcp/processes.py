@@ -24,7 +24,8 @@ async def _list(workspace: Workspace, arguments: Arguments) -> types.CallToolRes
     listed = await (await workspace.sandbox(arguments.sandbox)).background_processes()
     # In a sandbox that others have used, the text of their commands may have what the model must not see.
     shows_origins = not (config.sandbox_id or config.options.get("snapshot"))
-    lines, room = [], config.max_output_bytes
+    lines: list[str] = []
+    room = config.max_output_bytes
     for process in listed:
         line = _line(process, shows_origins)
         if (room := room - len(line.encode()) - 1) < 0:
