@@ -25,6 +25,7 @@ from space.guest.process.output import BURST_BYTES, MAX_BURSTING, Gap, OutputLog
 from space.guest.process.processes import Processes
 from space.guest.process.spawn import Spawner
 from space.guest.protocol import OK, CallError, FileOp, FrameKind, Message, Op, encode_message, encode_output
+from space.guest.shells.registry import Shells
 from space.guest.usage import UsageSampler
 
 _MAX_OUTPUT_BUDGET_BYTES = 64 * 1024 * 1024
@@ -48,7 +49,8 @@ class Agent:
         )
         spawner = Spawner(self._kernel)
         self._background = BackgroundLogs(spools)
-        self._processes = Processes(tasks, self._kernel, self._outputs, self._background, spawner)
+        shells = Shells(tasks, self._kernel, spawner)
+        self._processes = Processes(tasks, self._kernel, self._outputs, self._background, shells.spawn)
         self._helpers = FileHelpers(self._kernel, spawner)
         self._work = WorkDetector(self._kernel.is_empty, self._helpers, self._kernel.launcher_pids)
         self._resumable = ResumableCalls(self._helpers)
@@ -71,6 +73,9 @@ class Agent:
             Op.GET_COMMAND: history.get_command,
             Op.LIST_BACKGROUND: history.list_background,
             Op.SIGNAL_BACKGROUND: history.signal_background,
+            Op.OPEN_SHELL: shells.open,
+            Op.LIST_SHELLS: shells.list,
+            Op.CLOSE_SHELL: shells.close,
             Op.SIGNAL: self._signal,
             Op.KILL: self._kill,
             Op.RESIZE: self._resize,

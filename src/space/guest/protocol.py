@@ -22,6 +22,7 @@ PREFIX_LENGTH = 30
 # Below 1024, so that no ordinary user can take it while the agent restarts.
 PORT = 999
 SUDO_SOCKET = "/dev/.space-sudo"
+BASH = "/bin/bash"
 
 HEARTBEAT_S = 15
 MAX_CHUNK_BYTES = 64 * 1024
@@ -35,6 +36,9 @@ MAX_ATTRIBUTE_BYTES = 4096
 MAX_NOTE_CHARS = 16_384
 MAX_POLLED_BYTES = 2 * 1024 * 1024
 MAX_SAMPLES = 720
+MAX_SHELLS = 64
+MAX_ENDED_SHELLS = 64
+SHELL_NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 MAX_PAGE_BYTES = 1024 * 1024
 """Of a command's output. Its pieces each have one stream."""
 MAX_PAGE_PIECES = 4096
@@ -70,6 +74,9 @@ class Op(StrEnum):
     GET_COMMAND = "get_command"
     LIST_BACKGROUND = "list_background"
     SIGNAL_BACKGROUND = "signal_background"
+    OPEN_SHELL = "open_shell"
+    LIST_SHELLS = "list_shells"
+    CLOSE_SHELL = "close_shell"
     SIGNAL = "signal"
     KILL = "kill"
     RESIZE = "resize"
@@ -145,6 +152,8 @@ class SpawnRequest:
     """Its program is a shell, and another may stand in for one that the template lacks."""
     once: str = ""
     """Names the request. A repeat gets the first one's process, even under another id. From version 2."""
+    shell: str = ""
+    """The persistent shell that runs its last argument, as that shell's user. From version 3."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +191,11 @@ class CallError(Exception):
 def from_message(kind: type[T], message: Message) -> T:
     """Builds one of the records above, and ignores the fields that a later version has added."""
     return kind(**{field.name: message[field.name] for field in fields(kind) if field.name in message})
+
+
+def under_bash(text: str) -> list[str]:
+    """The arguments of a command that is given as a string. They go with `accepts_any_shell`."""
+    return [BASH, "-c", text]
 
 
 def max_tasks(memory_mib: int) -> int:

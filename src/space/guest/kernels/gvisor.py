@@ -142,6 +142,9 @@ class _Group:
         finally:
             self.leave()
 
+    def adopt(self, pid: int) -> None:
+        write_setting(f"{self._path}/cgroup.procs", b"%d" % pid)
+
     def members(self) -> list[int]:
         with suppress(OSError):
             return members_of(self._path)

@@ -27,6 +27,9 @@ class Group(Protocol):
     def spawn_in(self, spawn: Callable[[], int]) -> int:
         """Enters the group while it calls `spawn`, so that the child starts there. Returns the pid."""
 
+    def adopt(self, pid: int) -> None:
+        """Moves a process here from another command's group. Its children stay there."""
+
     def members(self) -> list[int]:
         """Returns the pids. A group that has been released has none."""
 

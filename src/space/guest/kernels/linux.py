@@ -123,6 +123,9 @@ class _Group:
             self.leave()
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
+    def adopt(self, pid: int) -> None:
+        write_setting(f"{self._path}/cgroup.procs", b"%d" % pid)
+
     def members(self) -> list[int]:
         with suppress(OSError):
             return members_of(self._path)

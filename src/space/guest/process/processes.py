@@ -14,7 +14,7 @@ from space.guest.process.input import Stdin
 from space.guest.process.leftovers import Leftovers, shorten
 from space.guest.process.output import OutputLog, Outputs
 from space.guest.process.pipes import OutputPipe, read_pipe
-from space.guest.process.spawn import SpawnedCommand, Spawner
+from space.guest.process.spawn import Spawn, SpawnedCommand
 from space.guest.protocol import CallError, FrameKind, Message, SpawnRequest
 from space.guest.waiting import wait_readable
 
@@ -67,11 +67,16 @@ class GuestProcess:
         pid = await self.wait_started()
         if self.exit:
             raise CallError("conflict", "the process has exited")
-        with suppress(ProcessLookupError):
-            os.killpg(pid, number)
+        if control := self._started.result().control:
+            await control.signal(number)
+        else:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, number)
 
     async def kill(self) -> None:
         await self.wait_started()
+        if control := self._started.result().control:
+            await control.kill()
         await self._group.kill()
 
     async def feed(self, data: bytes) -> None:
@@ -92,10 +97,10 @@ class GuestProcess:
         self.log.discard()
         self._group.release()
 
-    async def run(self, command: SpawnRequest, spawner: Spawner) -> list[int]:
+    async def run(self, command: SpawnRequest, spawn: Spawn) -> list[int]:
         """Runs the command to its end, and returns the pipes that its descendants still hold."""
         try:
-            child = await spawner.spawn(command, self._group)
+            child = await spawn(command, self._group)
         except CallError as error:
             self._started.set_exception(error)
             self._group.release()
@@ -119,7 +124,7 @@ class GuestProcess:
             with suppress(ProcessLookupError):
                 os.kill(child.pid, signal.SIGKILL)
         elif not in_time:
-            await self._group.kill()
+            await self.kill()
         wait_status = await child.exit_status
         if closing := [pipe.closed for pipe in pipes if not pipe.closed.done()]:
             await asyncio.wait(closing, timeout=_LATE_OUTPUT_S)
@@ -155,14 +160,14 @@ class Processes:
         kernel: GuestKernel,
         outputs: Outputs,
         background: BackgroundLogs,
-        spawner: Spawner,
+        spawn: Spawn,
     ) -> None:
         self.leftovers = Leftovers()
         self._tasks = tasks
         self._kernel = kernel
         self._outputs = outputs
         self._background = background
-        self._spawner = spawner
+        self._spawn = spawn
         self._by_id: dict[str, GuestProcess] = {}
         self._by_once: dict[str, GuestProcess] = {}
         self._forgotten: OrderedDict[int, float] = OrderedDict()
@@ -216,7 +221,7 @@ class Processes:
         return time.monotonic() - self._exited[-1].ended_at if self._exited else None
 
     async def _run(self, process: GuestProcess, command: SpawnRequest, group: Group) -> None:
-        if pipes := await process.run(command, self._spawner):
+        if pipes := await process.run(command, self._spawn):
             process.background = BackgroundLog(self._background, process.id, process.uid)
             self._tasks.create_task(_log_background(pipes, process.background))
         if process.has_started:

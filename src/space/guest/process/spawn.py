@@ -4,10 +4,10 @@ import asyncio
 import os
 import signal
 import termios
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from space.guest import trust
 from space.guest.accounts import Account, find_account
@@ -22,6 +22,14 @@ _DEFAULT_LOCALE = "C.UTF-8"
 _IUTF8 = 0o40000  # From <termios.h>.
 
 
+class Control(Protocol):
+    """Stops a command whose process must outlive it."""
+
+    async def kill(self) -> None: ...
+
+    async def signal(self, number: int) -> None: ...
+
+
 class SpawnedCommand(NamedTuple):
     pid: int
     stdin_fd: int | None
@@ -32,6 +40,10 @@ class SpawnedCommand(NamedTuple):
     user: str
     uid: int
     exit_status: "asyncio.Future[int]"
+    control: Control | None = None
+
+
+Spawn = Callable[[SpawnRequest, Group], Awaitable[SpawnedCommand]]
 
 
 class _Streams(NamedTuple):
@@ -58,7 +70,7 @@ class Spawner:
         env = _default_variables(account, has_terminal=bool(size)) | command.env
         argv = command.argv
         if command.accepts_any_shell:
-            argv = [*_find_shell(argv[0], env["PATH"], cwd), *argv[1:]]
+            argv = [*find_shell(argv[0], env, cwd), *argv[1:]]
 
         try:
             with ExitStack() as ours, ExitStack() as theirs:
@@ -134,13 +146,12 @@ def _default_variables(account: Account, has_terminal: bool) -> dict[str, str]:
     return {"PATH": _DEFAULT_PATH, "LANG": _DEFAULT_LOCALE} | own | trust.VARIABLES | terminal
 
 
-def _find_shell(wanted: str, path: str, cwd: str) -> list[str]:
+def find_shell(wanted: str, env: dict[str, str], cwd: str) -> list[str]:
     """Finds that shell anywhere in the template, or else the template's sh, or else the agent's."""
     if os.path.isfile(wanted):  # noqa: PTH113
         return [wanted]
-    other = next(
-        chain(search_path(wanted.rpartition("/")[2], path, cwd), search_path("sh", "/bin", cwd)), None
-    )
+    elsewhere = search_path(wanted.rpartition("/")[2], env.get("PATH", _DEFAULT_PATH), cwd)
+    other = next(chain(elsewhere, search_path("sh", "/bin", cwd)), None)
     return [other] if other else [BUSYBOX, "sh"]
 
 

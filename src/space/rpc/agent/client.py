@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from space.guest import protocol
 from space.guest.protocol import Op, SpawnRequest
@@ -52,6 +52,11 @@ _CLOCK_ATTEMPTS = 3
 _MAX_LISTED = 512
 # The rest of the frame is for its directory, its user and its note.
 _MAX_ENCODED_COMMAND_BYTES = protocol.MAX_REQUEST_BYTES * 3 // 4
+_BUSYBOX = "/.space/bin/busybox"
+_IN_BEST_SHELL = (
+    'for each in /bin/bash bash /bin/sh; do command -v $each >/dev/null && exec $each -c "$1"; done; '
+    'exec "$0" sh -c "$1"'
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,22 @@ class CommandSpec(SpawnRequest):
                 f"the command and all its variables exceed {_MAX_ENCODED_COMMAND_BYTES} bytes as JSON",
                 field="env",
             )
+
+    @property
+    def version(self) -> int:
+        """The oldest agent's that can start it."""
+        return 3 if self.shell else 2 if self.once or self._is_string else 1
+
+    def for_version_1(self) -> Self:
+        """Drops `once`, and has the agent's BusyBox look for bash, as a later agent does itself."""
+        argv = (
+            [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, self.argv[-1]] if self._is_string else self.argv
+        )
+        return dataclasses.replace(self, argv=argv, once="")
+
+    @property
+    def _is_string(self) -> bool:
+        return self.accepts_any_shell and self.argv == protocol.under_bash(self.argv[-1])
 
 
 class Attachment:
@@ -202,7 +223,7 @@ class AgentClient:
         to_start = dataclasses.asdict(command) if command else None
         async with self._open(
             Op.ATTACH,
-            version=2 if command and command.once else 1,
+            version=command.version if command else 1,
             process_id=process_id,
             command=to_start,
             after_id=after_id,

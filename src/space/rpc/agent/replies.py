@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, 
 from space.guest.protocol import (
     MAX_ATTRIBUTE_BYTES,
     MAX_NOTE_CHARS,
+    SHELL_NAME_PATTERN,
     FrameKind,
     ProtocolError,
     decode_output,
@@ -111,6 +112,18 @@ class BackgroundProcess(_Reply):
     user: str = Field(max_length=256)
     origin_id: str = Field(pattern="^[a-z0-9_-]{1,128}$")
     origin_command: Arguments
+
+
+class ShellEntry(_Reply):
+    type: Literal["shell"]
+    name: str = Field(pattern=f"^{SHELL_NAME_PATTERN}$")
+    pid: Pid
+    user: str = Field(max_length=256)
+    is_bash: bool
+    is_busy: bool
+    opened_at: float = Field(ge=0, le=_MAX_TIMESTAMP)
+    ending: str | None = Field(pattern="^[ -~]{1,200}$")
+    """Why it has ended."""
 
 
 class Activity(_Reply):
@@ -226,6 +239,7 @@ Message = (
     | ProcessInfo
     | CommandEntry
     | BackgroundProcess
+    | ShellEntry
     | Activity
     | Position
     | FileEntry
