@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 import shutil
 import struct
@@ -56,3 +57,17 @@ def filled(disk, leaving_mib):
         yield
     finally:
         filler.unlink()
+
+
+def stored_mib(*paths):
+    """The disk that these files take together. Blocks that they share count once."""
+    extents = []
+    for path in paths:
+        listing = subprocess.check_output(["filefrag", "-e", "-s", "-b1024", path], text=True)
+        found = re.findall(r"^ *\d+: *\d+\.\. *\d+: *(\d+)\.\. *(\d+):", listing, re.MULTILINE)
+        extents += [(int(first), int(last) + 1) for first, last in found]
+    total_kib = reached = 0
+    for start, end in sorted(extents):
+        total_kib += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total_kib / 1024

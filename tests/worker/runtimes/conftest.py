@@ -16,6 +16,8 @@ _REPETITIVE = {
     "test_a_suspension_fails_an_upload_and_the_wake_has_none_of_it",
     "test_a_last_save_that_the_guest_fails_is_made_from_its_disk",
     "test_a_volume_keeps_whatever_its_filesystem_holds",
+    "test_a_reader_keeps_its_version_when_the_volume_is_rewritten_and_deleted",
+    "test_readers_share_one_copy_that_none_can_change_for_the_others",
     "test_a_working_copy_is_rolled_back_forked_and_started_anew_with_its_sandbox",
     "test_an_archive_is_unpacked_whole_or_not_at_all",
     "test_each_append_beside_saves_is_applied_once",

@@ -1,7 +1,11 @@
+import io
+import tarfile
 import warnings
 
 import pytest
 
+from space import FailedPrecondition
+from tests.harness.disks import stored_mib
 from tests.harness.images import busybox_layer, load
 from tests.harness.oci import oci_archive
 from tests.harness.waiting import eventually
@@ -43,7 +47,8 @@ def show(depth):
         except OSError:
             attributes = {}
         is_directory = os.path.isdir(name)
-        sizes = None if is_directory else (status.st_size, status.st_nlink, status.st_blocks < 8192)
+        links = name not in (b"pipe", b"socket") and status.st_nlink  # gVisor counts two for its own.
+        sizes = None if is_directory else (status.st_size, links, status.st_blocks < 8192)
         print(depth, name, oct(status.st_mode), status.st_rdev, sizes, ascii(sorted(attributes.items())))
         if is_directory:
             os.chdir(name); show(depth + 1); os.chdir("..")
@@ -90,13 +95,69 @@ def test_a_working_copy_is_rolled_back_forked_and_started_anew_with_its_sandbox(
     assert create(volumes={"/data": volume}).files.read_text("/data/log") == "kept\nparent\n"
 
 
-def test_a_volume_keeps_whatever_its_filesystem_holds(create, volume, runtime, is_debians_gvisor):
+def test_a_volume_keeps_whatever_its_filesystem_holds(server, create, volume, runtime, is_debians_gvisor):
     with create(volumes={"/data": volume}) as writer:
         writer.run(["python3", "-c", MAKE, str(not is_debians_gvisor), str(runtime != "gvisor")]).check()
         before = writer.run(["python3", "-c", LIST]).check().stdout
     assert "25 b'deep'" in before
-    with create(volumes={"/data": volume}) as again:
-        assert again.run(["python3", "-c", LIST]).check().stdout == before
+    for mount in (volume, f"{volume}:ro"):
+        with create(volumes={"/data": mount}) as again:
+            assert again.run(["python3", "-c", LIST]).check().stdout == before
+    if runtime != "gvisor":
+        with pytest.raises(FailedPrecondition, match="this runtime cannot hold volume data"):
+            server.client.create(runtime="gvisor", volumes={"/data": f"{volume}:ro"})
+
+
+def disk_of(server, sandbox):
+    [disk] = server.machine(sandbox)[0].glob("*disk")
+    return disk
+
+
+def test_readers_share_one_copy_that_none_can_change_for_the_others(server, create, volume):
+    noted = tarfile.TarInfo("noted")
+    noted.pax_headers = {"SCHILY.xattr.user.note": "kept"}
+    with create(volumes={"/data": volume}) as writer:
+        url, tar = f"/v1/sandboxes/{writer.id}/files/archive?path=/data", noted.tobuf() + bytes(1024)
+        server.http.put(url, content=tar).raise_for_status()
+        digest = writer.run("head -c 24M /dev/urandom | tee /data/large | cksum").check().stdout
+    first, second = (create(volumes={"/data": f"{volume}:ro"}) for _ in range(2))
+    disks = [disk_of(server, each) for each in (first, second)]
+    assert stored_mib(*disks) - stored_mib(disks[0]) < 12 < 24 <= stored_mib(disks[1])
+
+    # Only the mount is read-only, and root can get beneath it.
+    first.run("echo spoiled | dd of=/dev/.space/volume0/data/large conv=notrunc,fsync", user="root").check()
+    for reader in (second, create(volumes={"/data": f"{volume}:ro"})):
+        assert reader.run("cksum </data/large").stdout == digest
+    tar = server.http.get(url.replace(writer.id, second.id)).raise_for_status().content
+    with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
+        assert archive.getmember("noted").pax_headers["SCHILY.xattr.user.note"] == "kept"
+
+
+def test_a_reader_keeps_its_version_when_the_volume_is_rewritten_and_deleted(server, create):
+    def save(text):
+        with create(volumes={"/data": volume.name}) as writer:
+            writer.files.write("/data/file", text)
+
+    volume = server.client.volumes.create("versions", size_mib=64)
+    save("first")
+    reader = create(volumes={"/data": "versions:ro"})
+    reader.checkpoint("early")
+    reader.suspend()
+    save("second")
+    later = create(volumes={"/data": "versions:ro"})
+    server.client.volumes.delete(volume.name)
+    eventually(
+        lambda: not list(server.installation.store_dir.glob(f"volumes/{volume.id}*")), "its image to go"
+    )
+    server.empty_cache()
+    reader.wake()
+    seen = [reader.files.read_text("/data/file"), reader.fork()[0].files.read_text("/data/file")]
+    reader.rollback("early")
+    seen.append(reader.files.read_text("/data/file"))
+    reader.stop()
+    reader.start_from_disk()
+    seen += [each.files.read_text("/data/file") for each in (reader, later)]
+    assert seen == ["first", "first", "first", "first", "second"]
 
 
 def test_a_writers_changes_reach_the_object_store_while_it_lives(server, create, volume):

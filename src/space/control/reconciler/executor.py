@@ -160,8 +160,9 @@ class OperationExecutor:
             if sandbox.helper_for:  # A template that is built by name is meant to be used again.
                 with suppress(InvalidRequest):  # A worker of an earlier release expects that of all.
                     await placement.node.worker.call(calls.ExpectReuse(spec))
+            shared = await self._mounts.list_shared(sandbox)
             path = await placement.node.worker.call(
-                calls.Start(sandbox.id, sandbox.generation, spec, placement.pod_ref, lease.keys)
+                calls.Start(sandbox.id, sandbox.generation, spec, placement.pod_ref, lease.keys, shared)
             )
             return Outcome(OperationDetails(start=path), runtime_info=runtime_info)
 
@@ -253,8 +254,9 @@ class OperationExecutor:
             token = replace(lease.fencing_token, pod_ref=placement.pod_ref)
             if usable:
                 await self._placer.record_copy(usable, placement.node)
+            shared = await self._mounts.list_shared(sandbox)
             source = await placement.node.worker.call(
-                calls.StartFromDisk(token, spec, usable.ref if usable else None, not lease.was_stored)
+                calls.StartFromDisk(token, spec, usable.ref if usable else None, not lease.was_stored, shared)
             )
             if sandbox.was_stopped_on_request and source == DiskSource.SNAPSHOT:
                 source = DiskSource.OWN

@@ -14,7 +14,7 @@ from space.control.records.volumes import VolumeUnsaved
 from space.control.scheduler.placer import Placer
 from space.model.errors import Conflict, ServiceUnavailable, SpaceError
 from space.rpc.worker import calls
-from space.rpc.worker.messages import Cause, SavedVolume
+from space.rpc.worker.messages import Cause, SavedVolume, VolumeAttachment
 
 _RETRY_BACKUP_EVERY_S = 0.25
 
@@ -23,6 +23,13 @@ class VolumeMounts:
     def __init__(self, database: Database, placer: Placer) -> None:
         self._database = database
         self._placer = placer
+
+    async def list_shared(self, sandbox: SandboxRecord) -> tuple[VolumeAttachment, ...]:
+        """Returns the saved volumes that the sandbox only reads, which a worker fills before it starts."""
+        if not any(mount.is_read_only for mount in sandbox.mounts):
+            return ()
+        mounts = await self._database.run(volumes.list_attachments, sandbox)
+        return tuple(mount for mount in mounts if mount.is_read_only and mount.is_saved)
 
     async def mount(
         self, lease: OperationLease, node: ConnectedNode, gone_back_to: SnapshotRecord | None = None
