@@ -24,6 +24,19 @@ def test_headers_that_a_member_chose_do_not_pass_to_anothers_value(api, organiza
                 admin.set_secret("token", SECRET, headers=wrong)
 
 
+def test_nor_do_query_parameters(api, organization):
+    with Client(api.url, organization.key("member")["key"]) as member:
+        admin = organization.client
+        admin.set_secret("token", SECRET, hosts=HOSTS, query_parameters="apiKey")
+        assert member.set_secret("token", "a rotated value").query_parameters == ["apiKey"]
+        assert member.set_secret("token", "a stand-in", query_parameters="q").query_parameters == ["q"]
+        assert admin.set_secret("token", SECRET, hosts=HOSTS).query_parameters == []
+        member.set_secret("token", "a stand-in", query_parameters="q")
+        assert admin.bind_secret("token", HOSTS).query_parameters == []
+        with pytest.raises(InvalidRequest, match="query_parameters"):
+            admin.set_secret("token", SECRET, query_parameters="a=b")
+
+
 def test_a_member_can_choose_hosts_only_for_a_value_that_it_gives(api, organization):
     with Client(api.url, organization.key("member")["key"]) as member:
         admin = organization.client

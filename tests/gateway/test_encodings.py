@@ -2,7 +2,7 @@ import base64
 import html
 import json
 from unittest import mock
-from urllib.parse import quote, quote_plus
+from urllib.parse import parse_qsl, quote, quote_plus
 
 import pytest
 from hypothesis import given
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from space.gateway.masking import Mask
 from space.gateway.requests import RequestFilter
 from space.gateway.sandbox import Denied
-from space.model.egress.credentials import Binding, CredentialRule
+from space.model.egress.credentials import Binding, CredentialRule, QueryBinding, with_query
 
 BINDING = Binding(header_name="authorization", credential_reference_id="token")
 secrets = st.text(st.characters(min_codepoint=0x20, max_codepoint=0x7E), min_size=16, max_size=60)
@@ -68,3 +68,18 @@ def test_no_rule_sends_a_secret_with_a_method_that_echoes_the_request(method):
     assert [CredentialRule(**rule).applies_to(each, "/") for each in ("GET", method)] == [True, False]
     with pytest.raises(ValidationError, match="supported_http_methods"):
         CredentialRule(**rule, supported_http_methods=[method])
+
+
+@given(secrets, st.sampled_from([str, quote, quote_plus, html.escape, json.dumps]))
+def test_an_echo_of_a_url_is_masked_even_if_it_is_escaped_again(secret, write):
+    sent = with_query("/", {"key": secret}).removeprefix("/?key=")
+    spellings = QueryBinding(parameter_name="key", credential_reference_id="token").spellings(secret)
+    assert set(Mask(map(str.encode, spellings)).apply(write(sent).encode()).strip(b'"')) == set(b"*")
+
+
+@given(
+    secrets, st.sampled_from(["api_key", "API_KEY", "api%5Fkey", "api.key", "api_key[]", "api_key%5B0%5D"])
+)
+def test_a_secret_is_one_whole_parameter_and_replaces_the_guests(secret, name):
+    path, _, query = with_query(f"/a?x=1&{name}=mine&api_keys=2&{name}", {"api_key": secret}).partition("?")
+    assert (path, parse_qsl(query)) == ("/a", [("api_key", secret), ("x", "1"), ("api_keys", "2")])

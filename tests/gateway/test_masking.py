@@ -1,6 +1,8 @@
 import asyncio
 import gzip
+import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -73,3 +75,59 @@ def test_what_is_held_back_says_nothing_of_the_secret():
     assert len(masking.StreamMasker(MASK).feed(b"x" * 20 + SECRET[:4])) == len(
         masking.StreamMasker(MASK).feed(b"x" * 24)
     )
+
+
+@given(bodies, st.integers(1, 15), st.sets(st.integers(0, 30)))
+def test_pauses_change_no_other_text_and_show_less_than_half_of_a_secret(body, size, pauses):
+    stream, passed = masking.StreamMasker(MASK), b""
+    for number, piece in enumerate(in_pieces(body, size)):
+        passed += stream.feed(piece) + (stream.release() if number in pauses else b"")
+    start, *after_secrets = map(re.escape, body.split(SECRET))
+    shown = b"|".join(SECRET[:count] + rb"\*" * (len(SECRET) - count) for count in range(len(SECRET) // 2))
+    assert re.fullmatch((b"(%b)" % shown).join([start, *after_secrets]), passed + stream.finish())
+
+
+def shown_at_a_pause(mask, text):
+    stream = masking.StreamMasker(mask)
+    return stream.feed(text) + stream.release()
+
+
+def test_a_pause_lets_out_what_only_begins_like_a_secret_and_what_follows_a_whole_one():
+    mask = masking.Mask([SECRET, b"another, longer secret"])
+    assert shown_at_a_pause(mask, b"say abab") == b"say abab"
+    assert shown_at_a_pause(mask, b"say abab-secre") == b"say "
+    assert shown_at_a_pause(mask, b"say abab-secret!") == b"say ***********!"
+
+
+@given(st.integers(16, 39))
+def test_a_pause_confirms_no_guess_beyond_a_secrets_start(known):
+    mask = masking.Mask([secret := bytes(range(48, 88))])
+    assert shown_at_a_pause(mask, b"<" + secret[:known]) == b"<"
+    assert shown_at_a_pause(mask, b"<" + secret[:16].ljust(known, b"x")) == b"<"
+
+
+@pytest.mark.parametrize("drips", [False, True])
+def test_held_text_waits_only_so_long_for_an_origin_that_pauses_or_drips(monkeypatch, drips):
+    monkeypatch.setattr(masking, "MAX_HOLD_S", 0.02)
+    pieces = iter([b"say ab", *[b"."] * 500 * drips])
+
+    async def read():
+        await asyncio.sleep(0.002)
+        return next(pieces, None) or await asyncio.Event().wait()
+
+    async def first():
+        async with asyncio.timeout(60):
+            return await anext(masking.masked(read, masking.Mask([SECRET * 100])))
+
+    assert re.fullmatch(rb"say ab\.{0,20}", asyncio.run(first()))
+
+
+def test_a_connection_that_times_out_is_no_pause():
+    async def read():
+        raise TimeoutError
+
+    async def first():
+        await anext(masking.masked(read, MASK))
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(first())

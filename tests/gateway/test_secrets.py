@@ -4,6 +4,7 @@ import os
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 import pytest
 
@@ -11,6 +12,7 @@ from space import Client, NotFound, Sandbox, credential, policy
 from space.host import postgres
 from tests.harness import host
 from tests.harness.guest import curl
+from tests.harness.terminal import until
 
 SECRET = "s3cret/Token+0123456789"
 HOSTS = ["allowed.test:443,8443", "other.test", "impostor.test"]
@@ -56,10 +58,47 @@ def test_an_echo_is_masked(lab, server, create, name):
     sandbox, basic = create(credentials=rules), base64.b64encode(f"me:{SECRET}".encode()).decode()
     for path in ("echo", "pieces", "gzip"):
         echoed = json.loads(curl(sandbox, "--compressed", f"https://{name}/{path}"))["headers"]
-        assert (echoed["authorization"], echoed["x-key"]) == (f"Basic {'*' * len(basic)}", "*" * len(SECRET))
+        for shown, value in (
+            (echoed["authorization"].removeprefix("Basic "), basic),
+            (echoed["x-key"], SECRET),
+        ):
+            start = len(value) // 2 if path == "pieces" else 0  # The origin could stall there.
+            assert shown[start:] == "*" * len(value[start:])
     assert lab.seen("http")[-1]["headers"]["authorization"] == f"Basic {basic}"
     assert "x-echo: Basic ****" in curl(sandbox, "-i", f"https://{name}/echo")
     assert "cannot be masked" in curl(sandbox, f"https://{name}/br")
+
+
+@BOTH_VERSIONS
+def test_a_stream_that_pauses_on_the_start_of_a_secret_shows_all_but_a_secret(server, create, name):
+    server.client.set_secret("token", SECRET, hosts=HOSTS)
+    sandbox = create(credentials=[credential("token", name)])
+    for sent_text, shown in ((f"<{SECRET[:6]}", f"<{SECRET[:6]}"), (f"<{SECRET[:-1]}", "<")):
+        stream = sandbox.stream(["curl", "-sSN", f"https://{name}/pause?{urlencode({'after': sent_text})}"])
+        assert until(stream, shown.encode()) == shown.encode()
+
+
+@BOTH_VERSIONS
+def test_a_secret_goes_in_the_query_and_the_guest_and_the_logs_never_have_it(lab, server, create, name):
+    server.client.set_secret("token", SECRET, hosts=HOSTS, query_parameters=[])
+    sandbox = create(credentials=[credential("token", name, query_parameter="key", path_prefix="/v1")])
+    url = f"https://{name}/v1/echo?a=%20&KEY=mine&b"
+    assert "may not go in the query parameter key; store it with --query key" in curl(sandbox, url)
+    assert lab.seen("http") == []
+
+    server.client.bind_secret("token", HOSTS, query_parameters="key")
+    escaped = quote(SECRET, safe="")
+    assert json.loads(curl(sandbox, url))["query"] == f"key={'*' * len(escaped)}&a=%20&b"
+    curl(sandbox, f"https://{name}/v2?key=mine")
+    assert "without #" in curl(sandbox, "--request-target", "/v1/a#b", f"https://{name}")
+    assert [each["query"] for each in lab.seen("http")] == [f"key={escaped}&a=%20&b", "key=mine"]
+    events = sandbox.egress_events(decision="allow")
+    assert [(event.path, event.secrets) for event in events if event.secrets] == [("/v1/echo", ["token"])]
+    assert "0123456789" not in str(sandbox.egress_events()) + server.logs()
+
+    server.client.set_secret("token", "a rotated value")
+    curl(sandbox, f"https://{name}/v1")
+    assert lab.seen("http")[-1]["query"] == "key=a%20rotated%20value"
 
 
 def test_a_secret_goes_to_another_port_and_under_an_open_policy(lab, server, create):

@@ -21,6 +21,7 @@ from tests.harness.waiting import eventually
 # They look public, since the gateway refuses every range that is set aside for tests. They lead only here.
 HOST = "11.22.0.1"
 SHARED, OTHER, GRPC, RESOLVER = "11.22.0.10", "11.22.0.20", "11.22.0.30", "11.22.0.53"
+SSH = "11.22.0.40"
 OPENED_HOST, OPENED, PRIVATE = "10.9.0.1", "10.9.0.10", "10.8.0.10"
 
 ZONE = {
@@ -31,6 +32,7 @@ ZONE = {
     "impostor.test": SHARED,
     "other.test": OTHER,
     "grpc.test": GRPC,
+    "ssh.test": SSH,
     "mirror.test": OPENED,
     "private.test": PRIVATE,
     "host.test": HOST,
@@ -52,7 +54,7 @@ class Lab:
         self.host, self.internet = NetworkNamespace.create(), NetworkNamespace.create()
         ip(self.host, "link set lo up", f"link add wire type veth peer name wire netns {self.internet.path}")
         self._add(self.host, HOST, OPENED_HOST, "10.8.0.1")
-        self._add(self.internet, SHARED, OTHER, GRPC, RESOLVER, OPENED, PRIVATE)
+        self._add(self.internet, SHARED, OTHER, GRPC, SSH, RESOLVER, OPENED, PRIVATE)
         self._issue(set(ZONE) - {"impostor.test"})
         self.reset()
 

@@ -37,6 +37,7 @@ async def site(scope, receive, send):
     for name, value in scope["headers"]:
         headers[name.decode()] = ", ".join(filter(None, [headers.get(name.decode()), value.decode()]))
     request = {"method": scope.get("method"), "path": scope["raw_path"].decode(), "headers": headers}
+    request |= {"query": scope["query_string"].decode()}
     request |= {"version": scope["http_version"], "address": scope["server"][0]}
     if scope["type"] == "websocket":
         record("http", **request)
@@ -88,6 +89,8 @@ async def answer(request, query, body):
             return 200, {}, paced((echo[start : start + 7] for start in range(0, len(echo), 7)), 0)
         case "events":
             return 200, {"content-type": "text/event-stream"}, paced([b"data: tick\n\n"] * 3000, 0.1)
+        case "pause":
+            return 200, {}, paced([options["after"].encode(), b"never"], 3600)
         case "zeros":
             return 200, {}, paced([bytes(2**20)] * int(options["mib"]), 0)
         case "missing":
@@ -147,6 +150,14 @@ async def greet_and_echo(reader, writer):
     writer.close()
 
 
+async def greet_as_ssh(reader, writer):
+    """Goes as far as the key exchange, which shows that the client's bytes pass both ways."""
+    writer.write(b"SSH-2.0-Lab\r\n")
+    record("tcp", greeting=(await reader.readline()).decode())
+    await reader.read(65_536)
+    writer.close()
+
+
 async def send_goaway(reader, writer):
     """Announces in mid-response that it is going, as a server does that is being replaced."""
     state = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
@@ -191,6 +202,7 @@ async def main():
     if "resolver" in sys.argv:
         await asyncio.Event().wait()
     await asyncio.start_server(greet_and_echo, "0.0.0.0", 5432)
+    await asyncio.start_server(greet_as_ssh, lab.SSH, 443)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("origin.crt", "origin.key")
     tls.set_alpn_protocols(["h2"])
     await asyncio.start_server(send_goaway, lab.SHARED, 9443, ssl=tls)

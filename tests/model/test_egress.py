@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from space import credential, policy
+from space.cli.policies import policy_from
 from space.model.egress.credentials import Endpoint
-from space.model.egress.decision import ConnectionTarget, decide
+from space.model.egress.decision import ConnectionTarget, decide, decide_ssh
 from space.model.egress.destinations import Destination
 from space.model.egress.names import normal_name, split_authority
 from space.model.egress.policy import Policy, PolicyLimits
@@ -277,3 +278,38 @@ def test_a_profiles_name_has_a_longest_length():
     assert Policy.model_validate({"egress": {"profiles": ["é" * 128]}}).egress.profiles == ["é" * 128]
     with pytest.raises(ValidationError, match="at most 128 characters"):
         Policy.model_validate({"egress": {"profiles": ["a" * 129]}})
+
+
+@pytest.mark.parametrize(
+    ("allow", "ceiling", "refusal"),
+    [
+        (["a.test:443"], None, None),
+        (["a.test", "*.test:22,443"], ["a.test:443"], None),
+        ([str(PUBLIC)], None, None),
+        (["*"], None, None),
+        (["a.test"], None, "the allow list needs a.test:443"),
+        (["a.test:443"], ["a.test"], "the operator's egress ceiling needs a.test:443"),
+        (["a.test:22"], None, "not in the sandbox's egress policy"),
+    ],
+)
+def test_ssh_on_port_443_needs_more_than_a_bare_name(allow, ceiling, refusal):
+    policy_limits = PolicyLimits(ceiling and list(map(Destination.model_validate, ceiling)))
+    decision = decide_ssh(made(allow), policy_limits, ConnectionTarget("a.test", 443, PUBLIC))
+    assert decision.is_allowed == (refusal is None)
+    assert (refusal or "allowed by") in decision.reason
+
+
+@pytest.mark.parametrize("text", ["s@a.test/v1?key", "s@https://a.test:443/v1?key="])
+def test_a_rule_for_the_query_string_names_its_secret_and_its_host(text):
+    parsed = Policy.model_validate(policy_from(None, None, None, [text], None))
+    assert parsed == made(credentials=[credential("s", "a.test", path_prefix="/v1", query_parameter="key")])
+    assert (parsed.secret_names, parsed.hosts_of("s"), parsed.headers_of("s")) == ({"s"}, ["a.test"], [])
+
+
+def test_a_rule_needs_one_clear_place_for_its_secret():
+    with pytest.raises(ValidationError, match="give credential_header_bindings or"):
+        made(credentials=[{"destination": {"exact_host": "a.test"}}])
+    with pytest.raises(ValidationError, match="parameter_name"):
+        made(credentials=[credential("s", "a.test", query_parameter="a&b")])
+    with pytest.raises(SpaceError, match="cannot go with header"):
+        credential("s", "a.test", query_parameter="key", header="X-Api-Key")

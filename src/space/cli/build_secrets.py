@@ -14,8 +14,8 @@ Secret = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME@HOST|id=ID,src=FILE",
-        help="NAME@HOST[/PATH][=HEADER[: FORMAT]] allows the host, and adds a stored secret to its requests. "
-        "id=ID[,src=FILE|,env=NAME] gives a file or a variable to RUN --mount=type=secret.",
+        help="NAME@HOST[/PATH][=HEADER[: FORMAT]|?PARAMETER] allows the host, and adds a stored secret to "
+        "its requests. id=ID[,src=FILE|,env=NAME] gives a file or a variable to RUN --mount=type=secret.",
     ),
 ]
 

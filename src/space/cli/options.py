@@ -55,7 +55,7 @@ Profile = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of 
 Secret = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME@HOST[/PATH][=HEADER[: FORMAT]]",
+        metavar="NAME@HOST[/PATH][=HEADER[: FORMAT]|?PARAMETER]",
         help="Allow the host, and add a stored secret to its requests; by default as a Bearer token.",
     ),
 ]

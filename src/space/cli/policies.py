@@ -37,11 +37,15 @@ def _credential(text: str) -> dict[str, Any]:
     from space.client.egress import credential
 
     match = re.fullmatch(
-        r"([^@]+)@(?:https://)?([^/=:]+)(?::([0-9]{1,5}))?(/[^=]*)?(?:=([^:]+)(?::(.*))?)?", text.strip()
+        r"([^@]+)@(?:https://)?([^/=:?]+)(?::([0-9]{1,5}))?(/[^=?]*)?(?:=([^:]+)(?::(.*))?|\?([^=]+)=?)?",
+        text.strip(),
     )
     if not match:
-        raise bad_value("write it as NAME@api.example.com, or NAME@api.example.com/v1=X-Api-Key", "--secret")
-    name, host, port, path, header, form = match.groups()
+        raise bad_value(
+            "write it as NAME@api.example.com, NAME@api.example.com/v1=X-Api-Key or NAME@api.example.com?key",
+            "--secret",
+        )
+    name, host, port, path, header, form, parameter = match.groups()
     return credential(
         name,
         host,
@@ -49,6 +53,7 @@ def _credential(text: str) -> dict[str, Any]:
         path_prefix=path,
         header=header or "Authorization",
         format=form and form.strip(),
+        query_parameter=parameter,
     )
 
 

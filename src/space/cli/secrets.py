@@ -30,6 +30,10 @@ Headers = Annotated[
     list[str] | None,
     typer.Option("--header", metavar="NAME", help="One that it may go in, besides the usual. Repeatable."),
 ]
+Queries = Annotated[
+    list[str] | None,
+    typer.Option("--query", metavar="NAME", help="A query parameter that it may go in. Repeatable."),
+]
 
 
 @app.command("set")
@@ -37,6 +41,7 @@ def store(
     name: str,
     hosts: Annotated[list[str] | None, _HOST] = None,
     headers: Headers = None,
+    queries: Queries = None,
     organization: Organization = False,
     sandbox: OfSandbox = None,
     rate_limit: Annotated[
@@ -59,6 +64,7 @@ def store(
             value,
             hosts=_split(hosts or []) or None,
             headers=headers or None,
+            query_parameters=queries or None,
             rate_limit_per_minute=rate_limit,
             **scope,
         )
@@ -69,12 +75,19 @@ def bind(
     name: str,
     hosts: Annotated[list[str], _HOST],
     headers: Headers = None,
+    queries: Queries = None,
     organization: Organization = False,
     sandbox: OfSandbox = None,
 ) -> None:
-    """Replace a secret's hosts and headers, and keep its value. It needs an admin's key."""
+    """Change where a secret may go, and keep its value. It needs an admin's key."""
     with open_client() as client:
-        client.bind_secret(name, _split(hosts), headers=headers or None, **_scope(organization, sandbox))
+        client.bind_secret(
+            name,
+            _split(hosts),
+            headers=headers or None,
+            query_parameters=queries or None,
+            **_scope(organization, sandbox),
+        )
 
 
 @app.command()
@@ -87,7 +100,7 @@ def ls(as_json: options.Json = False) -> None:
             info.name,
             info.sandbox_id or info.scope,
             " ".join(info.hosts) or "none",
-            " ".join(info.headers),
+            " ".join([*info.headers, *(f"?{name}" for name in info.query_parameters)]),
             str(info.rate_limit_per_minute or ""),
             local_time(info.updated_at),
         )

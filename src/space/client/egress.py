@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, Self, TypedDict
 
 from space.client.http import fields_of
+from space.model.errors import InvalidRequest
 
 Policy = Mapping[str, Any]
 """A network policy, as the API has it: see docs/egress.md."""
@@ -18,6 +19,7 @@ class SecretScope(TypedDict, total=False):
 
 class BindOptions(SecretScope, total=False):
     headers: str | Sequence[str] | None
+    query_parameters: str | Sequence[str] | None
 
 
 class SecretOptions(BindOptions, total=False):
@@ -34,6 +36,7 @@ class SecretInfo:
     headers: list[str]
     rate_limit_per_minute: int | None
     updated_at: datetime
+    query_parameters: list[str]
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -75,11 +78,21 @@ def credential(
     header: str = "Authorization",
     format: str | None = None,  # noqa: A002
     basic_user: str | None = None,
+    query_parameter: str | None = None,
     port: int = 443,
     path_prefix: str | None = None,
     methods: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """A rule that adds the secret to requests for `host`. `Authorization` gets `Bearer {}` by default."""
+    rule = {
+        "destination": {"exact_host": host, "port": port, "path_prefix": path_prefix},
+        "supported_http_methods": None if methods is None else _listed(methods),
+    }
+    if query_parameter is not None:
+        if (header, format, basic_user) != ("Authorization", None, None):
+            raise InvalidRequest("query_parameter cannot go with header, format or basic_user")
+        in_query = {"parameter_name": query_parameter, "credential_reference_id": secret}
+        return {**rule, "credential_query_bindings": [in_query]}
     usual = "Bearer {}" if header.lower() == "authorization" else "{}"
     binding = {
         "header_name": header,
@@ -87,11 +100,7 @@ def credential(
         "format": format or usual,
         "basic_user": basic_user,
     }
-    return {
-        "destination": {"exact_host": host, "port": port, "path_prefix": path_prefix},
-        "credential_header_bindings": [binding],
-        "supported_http_methods": None if methods is None else _listed(methods),
-    }
+    return {**rule, "credential_header_bindings": [binding]}
 
 
 def policy(
@@ -116,7 +125,8 @@ def policy(
 
 
 def with_lists(body: dict[str, Any]) -> dict[str, Any]:
-    return body | {name: _listed(body[name]) for name in ("hosts", "headers") if body.get(name) is not None}
+    lists = ("hosts", "headers", "query_parameters")
+    return body | {name: _listed(body[name]) for name in lists if body.get(name) is not None}
 
 
 def _listed(texts: Sequence[str]) -> list[str]:

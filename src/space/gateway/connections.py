@@ -10,13 +10,13 @@ from ipaddress import IPv4Address
 import h2.exceptions
 import h11
 
-from space.gateway import client_hello, dns_server, http1, http2, routing, splice
+from space.gateway import client_hello, dns_server, http1, http2, routing, splice, ssh
 from space.gateway.byte_stream import ByteStream
 from space.gateway.masking import Unmaskable
 from space.gateway.requests import RequestFilter
 from space.gateway.sandbox import Denied, Flow, GatewaySandbox
 from space.guest.waiting import wait_readable
-from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
+from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason, decide_ssh
 from space.model.egress.destinations import WEB_PORTS
 
 _DNS_PORT = 53
@@ -55,6 +55,8 @@ class _Connection:
                 await self._splice(await routing.by_address(self._sandbox, dialled), self._check_sni)
             elif dialled.port == _HTTP_PORT:
                 await self._handle_http(dialled)
+            elif await self._opens_with_ssh():
+                await self._handle_ssh(dialled)
             else:
                 await self._handle_tls(dialled)
         except Denied as denial:
@@ -115,6 +117,30 @@ class _Connection:
         request_filter = RequestFilter(self._sandbox, self._flow, dialled, is_verified=False)
         await http1.relay(self._own_guest(await ByteStream.over(self._guest)), request_filter, connect)
 
+    async def _opens_with_ssh(self) -> bool:
+        self._guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(ssh.GREETING))
+        async with asyncio.timeout(_HELLO_TIMEOUT_S):
+            await wait_readable(self._guest.fileno())
+        self._guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        return self._guest.recv(len(ssh.GREETING), socket.MSG_PEEK) == ssh.GREETING
+
+    async def _handle_ssh(self, dialled: ConnectionTarget) -> None:
+        """After that greeting, no web server at the address would take a request for another site."""
+        sandbox = self._sandbox
+        try:
+            targets = await routing.by_address(sandbox, dialled)
+
+            def decide() -> Decision:
+                return decide_ssh(sandbox.policy, sandbox.shared.policy_limits, targets[0])
+
+            if not (decision := decide()).is_allowed:
+                raise Denied(decision, targets[0])
+            self._flow.conditions.append(lambda: decide().is_allowed)
+            await self._splice(targets)
+        except Denied as denial:
+            await sandbox.record("tcp", denial.target, denial.decision)
+            await ssh.refuse(self._own(await ByteStream.over(self._guest)), denial.decision.reason)
+
     async def _handle_tls(self, dialled: ConnectionTarget) -> None:
         sandbox, flow = self._sandbox, self._flow
         hello = await self._peek_hello(dialled)
@@ -174,9 +200,11 @@ class _Connection:
                         raise ConnectionResetError
                     found = client_hello.parse(data)
         except ValueError:
-            why = (
-                f"port {dialled.port} takes only TLS here; for another protocol, allow the address {dialled}"
-            )
+            why = f"port {dialled.port} takes only TLS and SSH here"
+            if self._sandbox.decide(dialled).is_allowed:
+                why += ", because the policy denies a name or has a credential rule for that port"
+            else:
+                why += f"; for another protocol, allow the address {dialled}"
             raise Denied(Decision(False, DecisionReason.PROTOCOL, why), dialled) from None
         guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
         return found

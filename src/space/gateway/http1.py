@@ -136,7 +136,7 @@ async def _exchange(guest: _Peer, origin: _Peer, request_filter: RequestFilter, 
     )
     # Any other upgrade, h2c above all, would carry requests past the filter.
     is_websocket = header_values.get(b"upgrade", b"").lower() == b"websocket" and not has_body
-    target, headers = request.target, approved.headers + _WEBSOCKET * is_websocket
+    target, headers = approved.request_target, approved.headers + _WEBSOCKET * is_websocket
     if request_filter.forwarder:
         if request.method.upper() in (b"TRACE", b"TRACK"):  # The proxy could echo its login.
             raise request_filter.malformed("this method is not sent through the proxy")

@@ -313,7 +313,10 @@ class _Relay:
         origin_streams.append(origin := self._origin.open(state.get_next_available_stream_id()))
         origin.task = guest.task
         is_complete = guest.has_ended and not guest.unread
-        await origin.send_head(approved.headers, end=is_complete)
+        sent = [
+            (name, approved.request_target if name == b":path" else value) for name, value in approved.headers
+        ]
+        await origin.send_head(sent, end=is_complete)
         upload = None if is_complete else self._tasks.create_task(_upload(guest, origin))
         try:
             await self._respond(guest, origin, approved.mask)

@@ -2,9 +2,14 @@
 
 import asyncio
 import re
+import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
+MAX_HOLD_S = 0.5
+"""How long a body's last bytes wait for the origin to send more."""
+
+_MAX_START_BYTES = 16
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _CHUNK_BYTES = 256 * 1024
 _CHARSET = re.compile(rb"""charset\s*=[\s"']*([^\s"';,]+)""")
@@ -43,6 +48,18 @@ class Mask:
                 masked = (original ^ changes).to_bytes(len(data))
         return masked
 
+    def find_begun(self, data: bytes) -> int:
+        """Returns where the first string begins that more data could complete, or else the length of `data`.
+
+        It compares only each string's start, which is at most half of it. A guest can tell a match by the
+        delay, and if every character counted, it could guess them all one at a time.
+        """
+        places = (
+            data.find(text[: min(len(text) // 2, _MAX_START_BYTES)], max(len(data) - len(text) + 1, 0))
+            for text in self._texts
+        )
+        return min((place for place in places if place >= 0), default=len(data))
+
 
 Framing = Callable[[bytes], int | None]
 """Returns the size of the message that starts with these bytes, or None if it needs more of them."""
@@ -61,8 +78,8 @@ def websocket_frame(start: bytes) -> int | None:
 class StreamMasker:
     """Masks across the pieces of a body, by holding back whatever could be a secret's start.
 
-    Never by the clock, since a guest can make a stream pause where it likes; nor by comparing with the
-    secret, since the delay would tell a guest whether it had guessed the first characters.
+    `feed` does not compare that with the secret, since the delay would tell a guest whether it had guessed
+    the first characters.
     """
 
     def __init__(self, mask: Mask, framing: Framing | None = None) -> None:
@@ -70,6 +87,8 @@ class StreamMasker:
         self._framing = framing
         self._held = b""
         self._held_unmasked = b""
+        self._released_bytes = 0
+        """The part of what is held that has been let out, and is kept only to recognize a secret's rest."""
         self._head = b""
         self._left_bytes = 0
 
@@ -82,10 +101,21 @@ class StreamMasker:
             held_bytes = min(held_bytes, self._since_message_end(data, self._framing))
         end = len(masked) - held_bytes
         self._held, self._held_unmasked = masked[end:], unmasked[end:]
-        return masked[:end]
+        start, self._released_bytes = self._released_bytes, max(self._released_bytes - end, 0)
+        return masked[start:end]
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._held) - self._released_bytes
+
+    def release(self) -> bytes:
+        """Lets out what is held, up to where a secret has begun. So less than half of one can get out."""
+        start = self._released_bytes
+        self._released_bytes = max(start, self._mask.find_begun(self._held_unmasked))
+        return self._held[start : self._released_bytes]
 
     def finish(self) -> bytes:
-        return self._held
+        return self._held[self._released_bytes :]
 
     def _since_message_end(self, data: bytes, framing: Framing) -> int:
         at, ended_at = 0, -len(self._held)
@@ -105,17 +135,40 @@ class StreamMasker:
 async def masked(
     read: Callable[[], Awaitable[bytes]], mask: Mask, *, inflate: bool = False, framing: Framing | None = None
 ) -> AsyncIterator[bytes]:
-    """Yields what `read` returns, masked, until it returns b""."""
+    """Yields what `read` returns, masked, until it returns b"". Cancelling `read` must lose no data."""
     stream, inflater = StreamMasker(mask, framing), _Inflater()
-    while data := await read():
+    # Only the time in `read` counts. The guest can make the rest as long as it likes.
+    left_s: float | None = None
+    while True:
+        began = time.monotonic()
+        if (data := await _read_within(read, left_s)) == b"":
+            break
+        if data is None:
+            left_s = None
+            if released := stream.release():
+                yield released
+            continue
+        left_s = left_s and left_s - (time.monotonic() - began)
         for piece in inflater.feed(data) if inflate else [data]:
             if passed := stream.feed(piece):
                 yield passed
+            if left_s is None or stream.held_bytes <= len(piece):
+                left_s = MAX_HOLD_S if stream.held_bytes else None
             await asyncio.sleep(0)
     if inflater.is_incomplete:
         raise Unmaskable
     if rest := stream.finish():
         yield rest
+
+
+async def _read_within(read: Callable[[], Awaitable[bytes]], timeout_s: float | None) -> bytes | None:
+    try:
+        async with asyncio.timeout(timeout_s) as timeout:
+            return await read()
+    except TimeoutError:
+        if not timeout.expired():  # The connection's own.
+            raise
+        return None
 
 
 def is_compressed(encodings: list[bytes]) -> bool:

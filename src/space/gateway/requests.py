@@ -7,7 +7,7 @@ from space.gateway import masking
 from space.gateway.masking import Mask
 from space.gateway.sandbox import Denied, Flow, GatewaySandbox
 from space.guest.protocol import HOST_ADDRESS
-from space.model.egress.credentials import Binding, is_bound_to, may_go_in
+from space.model.egress.credentials import Binding, QueryBinding, is_bound_to, may_go_in, with_query
 from space.model.egress.decision import ConnectionTarget, Decision, DecisionReason
 from space.model.egress.names import split_authority
 from space.model.proxies import Proxy
@@ -38,6 +38,7 @@ _ENCODING = frozenset(
 
 @dataclass(frozen=True)
 class Approved:
+    request_target: bytes
     headers: Headers
     mask: Mask | None
 
@@ -56,7 +57,7 @@ class RequestFilter:
         self._dialled = dialled
         self._is_verified = is_verified
         self._masked: set[bytes] = set()
-        self._checked_headers: set[tuple[str, str]] = set()
+        self._checked_bindings: set[Binding | QueryBinding] = set()
 
     @property
     def target(self) -> ConnectionTarget:
@@ -103,16 +104,22 @@ class RequestFilter:
             raise Denied(decision, target)
         verb, path = method.decode("latin-1"), request_target.decode("latin-1")
         bindings = self._bindings(verb, path)
+        # Some servers would take a parameter after `#` for part of the path.
+        if any(isinstance(binding, QueryBinding) for binding in bindings) and ("#" in path or path == "*"):
+            raise self.malformed("a request that carries a secret in its query needs a path, without #")
         names = tuple(dict.fromkeys(binding.credential_reference_id for binding in bindings))
         try:
             values = {name: await self._use_secret(name, bindings) for name in names}
         except Denied as denial:
             denial.request = verb, path.partition("?")[0]
             raise
-        injected = {}
+        injected, parameters = {}, {}
         for binding in bindings:
             value = values[binding.credential_reference_id]
-            injected[binding.header_name.encode()] = binding.render(value).encode()
+            if isinstance(binding, QueryBinding):
+                parameters[binding.parameter_name] = value
+            else:
+                injected[binding.header_name.encode()] = binding.render(value).encode()
             self._masked |= {spelling.encode() for spelling in binding.spellings(value)}  # It may be new.
         # A query may hold the guest's own secrets, and paths would make every request a new row.
         await sandbox.record("http", target, decision, verb, path.partition("?")[0] if names else None, names)
@@ -127,7 +134,10 @@ class RequestFilter:
             for pair in headers
             if pair[0].lower().replace(b"_", b"-") not in dropped and pair[0].lower() not in dropped
         ]
-        return Approved([*kept, *injected.items()], Mask(self._masked) if self._masked else None)
+        if parameters:
+            request_target = with_query(path, parameters).encode("latin-1")
+        mask = Mask(self._masked) if self._masked else None
+        return Approved(request_target, [*kept, *injected.items()], mask)
 
     async def record(self, denial: Denied) -> None:
         await self._sandbox.record("http", denial.target, denial.decision, *denial.request)
@@ -156,9 +166,9 @@ class RequestFilter:
             (mask.apply(name), mask.apply(value)) for name, value in headers if name.lower() not in dropped
         ], inflate
 
-    def _bindings(self, method: str, request_target: str) -> list[Binding]:
-        """The first rule wins for each header. All the host's secrets are masked, applied or not."""
-        bindings: dict[str, Binding] = {}
+    def _bindings(self, method: str, request_target: str) -> list[Binding | QueryBinding]:
+        """The first rule wins for each place. All the host's secrets are masked, applied or not."""
+        bindings: dict[str, Binding | QueryBinding] = {}
         for rule in self._sandbox.policy.network_credential_rules:
             if rule.destination.exact_host == self.host:
                 applies = (
@@ -168,37 +178,41 @@ class RequestFilter:
                 )
                 if applies and rule not in self._flow.rules:
                     self._flow.rules.append(rule)
-                for binding in rule.credential_header_bindings:
+                for binding in rule.bindings:
                     self._mask(binding, rule.destination.port)
                     if applies:
-                        bindings.setdefault(binding.header_name, binding)
+                        bindings.setdefault(binding.place, binding)
         return list(bindings.values())
 
     def _is_bound(self, name: str, port: int) -> bool:
         secret = self._sandbox.secrets.get(name)
         return bool(secret and is_bound_to(secret.hosts, self.host or "", port))
 
-    def _mask(self, binding: Binding, port: int) -> None:
+    def _mask(self, binding: Binding | QueryBinding, port: int) -> None:
         # Any other host could test its guesses at the secret by what gets masked.
         if self._is_bound(name := binding.credential_reference_id, port):
             secret = self._sandbox.secrets[name]
             self._masked |= {spelling.encode() for spelling in binding.spellings(secret.value)}
 
-    def _check_header(self, name: str, header: str) -> None:
-        """Whoever wrote the policy could pick a header that the host stores or shows."""
+    def _check_place(self, binding: Binding | QueryBinding) -> None:
+        """Whoever wrote the policy could pick a header or a parameter that the host stores or shows."""
+        name = binding.credential_reference_id
 
         def is_allowed() -> bool:
-            secret = self._sandbox.secrets.get(name)
-            return not secret or may_go_in(secret.headers, header)
+            if not (secret := self._sandbox.secrets.get(name)):
+                return True
+            if isinstance(binding, QueryBinding):
+                return binding.parameter_name in secret.query_parameters
+            return may_go_in(secret.headers, binding.header_name)
 
         if not is_allowed():
-            why = f"the secret {name} may not go in the header {header}; store it with --header {header}"
+            why = f"the secret {name} may not go in {binding.place}; store it with {binding.option}"
             raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
-        if (name, header) not in self._checked_headers:
-            self._checked_headers.add((name, header))
+        if binding not in self._checked_bindings:
+            self._checked_bindings.add(binding)
             self._flow.conditions.append(is_allowed)
 
-    async def _use_secret(self, name: str, bindings: list[Binding]) -> str:
+    async def _use_secret(self, name: str, bindings: list[Binding | QueryBinding]) -> str:
         if not (secret := self._sandbox.secrets.get(name)):
             why = f"the secret {name} does not exist or has been revoked"
             raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
@@ -207,7 +221,7 @@ class RequestFilter:
             raise Denied(Decision(False, DecisionReason.SECRET, why), self.target)
         for binding in bindings:
             if binding.credential_reference_id == name:
-                self._check_header(name, binding.header_name)
+                self._check_place(binding)
         if secret.id not in self._flow.secret_ids:
             self._flow.conditions.append(lambda: self._is_bound(name, port))
         self._flow.secret_ids.add(secret.id)

@@ -155,11 +155,11 @@ MAX_PROFILES = 32
 MAX_CREDENTIAL_RULES = 64
 """Credential rules in a policy."""
 MAX_BINDINGS = 8
-"""Headers in a credential rule."""
+"""Headers in a credential rule, and also query parameters."""
 MAX_SECRET_HOSTS = 256
 """Hosts that a secret is bound to."""
 MAX_SECRET_HEADERS = 256
-"""Extra headers that a secret is bound to."""
+"""Extra headers that a secret is bound to, and also query parameters."""
 MAX_SECRETS = 10_000
 """An organization's secrets."""
 # A shorter one would be masked wherever it turned up by chance.

@@ -31,6 +31,7 @@ class GrantedSecret:
     """The only hosts that it is sent to, whatever a policy says."""
     headers: tuple[str, ...] = ()
     """The headers that it may go in, besides the usual ones for credentials."""
+    query_parameters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

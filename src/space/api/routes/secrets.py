@@ -17,6 +17,7 @@ from space.control.services.secrets import SecretRef, SecretScope
 from space.model import limits
 from space.model.egress.credentials import (
     HEADER_NAME_PATTERN,
+    QUERY_PARAMETER_PATTERN,
     SECRET_NAME_PATTERN,
     secret_header,
     secret_host,
@@ -37,6 +38,11 @@ Headers = Annotated[
     Field(max_length=limits.MAX_SECRET_HEADERS),
     AfterValidator(lambda headers: list(dict.fromkeys(headers))),
 ]
+QueryParameters = Annotated[
+    list[Annotated[str, Field(pattern=QUERY_PARAMETER_PATTERN)]],
+    Field(max_length=limits.MAX_SECRET_HEADERS),
+    AfterValidator(lambda names: list(dict.fromkeys(names))),
+]
 
 
 class _Scoped(StrictModel):
@@ -48,6 +54,9 @@ class _Scoped(StrictModel):
         None,
         description="Those that it may go in, besides `Authorization`, `X-Api-Key` and their like. "
         "By default they stay, unless another member's key chose them.",
+    )
+    query_parameters: QueryParameters | None = Field(
+        None, description="The only ones that it may go in. By default they stay, as the headers do."
     )
 
 
@@ -76,6 +85,7 @@ class Secret(BaseModel):
     sandbox_id: str | None
     hosts: list[str]
     headers: list[str]
+    query_parameters: list[str]
     rate_limit_per_minute: int | None
     created_at: datetime
     updated_at: datetime
@@ -89,15 +99,21 @@ class Secret(BaseModel):
 @router.put("/secrets/{name}", openapi_extra=INCUBATING)
 async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: PutSecret) -> Secret:
     """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
-    new = SecretValue(body.value, body.hosts, body.headers, body.rate_limit_per_minute)
+    new = SecretValue(
+        body.value,
+        body.hosts,
+        body.headers,
+        body.rate_limit_per_minute,
+        query_parameters=body.query_parameters,
+    )
     return Secret.of(await secrets.put(caller, SecretRef(name, body.scope, body.sandbox_id), new))
 
 
 @router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
 async def bind_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: BindSecret) -> Secret:
-    """Change a secret's hosts and headers, and keep its value. Connections to other hosts are closed."""
+    """Change where a secret may go, and keep its value. Connections to other hosts are closed."""
     ref = SecretRef(name, body.scope, body.sandbox_id)
-    return Secret.of(await secrets.bind(caller, ref, body.hosts, body.headers))
+    return Secret.of(await secrets.bind(caller, ref, body.hosts, body.headers, body.query_parameters))
 
 
 @router.delete("/secrets/{name}", openapi_extra=INCUBATING)

@@ -32,10 +32,17 @@ const headersField = (headers = []) =>
     value: headers.join(" "),
     hint: "Those that it may go in, besides Authorization, X-Api-Key and their like.",
   });
+const queryField = (names = []) =>
+  field("Query parameters", "query_parameters", {
+    value: names.join(" "),
+    hint: "Those that it may go in, for an API that takes its key in the URL.",
+  });
+const namesOf = (text = "") => text.split(/[\s,]+/).filter(Boolean);
 const hostsOf = (text) => text.split(/,?\s+|,(?!\d+\b(?![.-]))/).filter(Boolean);
 const boundTo = (values) => ({
   hosts: hostsOf(values.hosts),
-  headers: (values.headers ?? "").split(/[\s,]+/).filter(Boolean),
+  headers: namesOf(values.headers),
+  query_parameters: namesOf(values.query_parameters),
 });
 
 export function secretsPage({ signal }) {
@@ -58,6 +65,7 @@ export function secretsPage({ signal }) {
       valueField(),
       hostsField(),
       headersField(),
+      queryField(),
       fieldRow(
         field("Scope", "scope", {
           options: [
@@ -78,11 +86,11 @@ export function secretsPage({ signal }) {
     return dialog({ title: "New secret", body, verb: "Store", submit });
   }
 
-  function actions({ id, name, scope, sandbox_id, hosts, headers }) {
+  function actions({ id, name, scope, sandbox_id, hosts, headers, query_parameters }) {
     const replace = () =>
       dialog({
         title: `New value for ${name}`,
-        body: [valueField(), hostsField(hosts), headersField(headers)],
+        body: [valueField(), hostsField(hosts), headersField(headers), queryField(query_parameters)],
         verb: "Store",
         submit: (values) => put(name, { value: values.value, ...boundTo(values), scope, sandbox_id }),
       });
@@ -93,7 +101,7 @@ export function secretsPage({ signal }) {
     const rebind = () =>
       dialog({
         title: `Where ${name} may go`,
-        body: [hostsField(hosts), headersField(headers)],
+        body: [hostsField(hosts), headersField(headers), queryField(query_parameters)],
         verb: "Save",
         submit: bind,
       });

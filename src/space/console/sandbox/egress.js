@@ -69,7 +69,7 @@ export function egressTab(box, signal) {
         { icon: "close", look: "quiet square" },
       );
     const uses = rules.flatMap((rule) =>
-      rule.credential_header_bindings.map(
+      [...rule.credential_header_bindings, ...(rule.credential_query_bindings ?? [])].map(
         (each) => `${each.credential_reference_id} → ${rule.destination.exact_host}`,
       ),
     );

@@ -155,10 +155,21 @@ async def list_helper_ids(connection: Connection, build_id: str) -> list[str]:
 
 async def list_using_secret(connection: Connection, organization_id: UUID, name: str) -> list[SandboxRecord]:
     """Returns the live sandboxes whose policy names the secret."""
-    query = f"{_SELECT} WHERE organization_id = $owner AND {IS_LIVE} AND network_policy @> $part"
-    part = {"network_credential_rules": [{"credential_header_bindings": [{"credential_reference_id": name}]}]}
+    query = f"""
+        {_SELECT} WHERE organization_id = $owner AND {IS_LIVE}
+        AND (network_policy @> $header OR network_policy @> $parameter)
+    """
+    header, parameter = (
+        {"network_credential_rules": [{bindings: [{"credential_reference_id": name}]}]}
+        for bindings in ("credential_header_bindings", "credential_query_bindings")
+    )
     return await SANDBOX.fetch_all(
-        connection, query, owner=organization_id, part=part, without_machine=WITHOUT_MACHINE
+        connection,
+        query,
+        owner=organization_id,
+        header=header,
+        parameter=parameter,
+        without_machine=WITHOUT_MACHINE,
     )
 
 

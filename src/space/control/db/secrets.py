@@ -27,6 +27,8 @@ _IS_TRUSTED = f"""(
     secrets.bound_by IS NULL OR secrets.bound_by = $api_key_id
     OR EXISTS (SELECT FROM api_keys WHERE id = secrets.bound_by AND role = '{Role.ADMIN}')
 )"""
+_KEPT_HEADERS = f"CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END"
+_KEPT_QUERY_PARAMETERS = f"CASE WHEN {_IS_TRUSTED} THEN secrets.query_parameters ELSE '{{}}' END"
 
 logger = logging.getLogger(__name__)
 
@@ -50,21 +52,22 @@ async def upsert(
         f"""
         INSERT INTO secrets (
             id, organization_id, project_id, sandbox_id, name, key_id, sealed, rate_limit_per_minute,
-            metadata, hosts, bound_by, is_inline, headers
+            metadata, hosts, bound_by, is_inline, headers, query_parameters
         ) VALUES (
             $id, $at.organization_id, $at.project_id, $at.sandbox_id, $at.name, $key_id, $sealed,
             nullif($new.per_minute::integer, 0), coalesce($new.metadata::jsonb, '{{}}'),
             coalesce($new.hosts::text[], '{{}}'), $api_key_id, $is_inline,
-            coalesce($new.headers::text[], '{{}}')
+            coalesce($new.headers::text[], '{{}}'), coalesce($new.query_parameters::text[], '{{}}')
         )
         ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, '')) DO UPDATE
         SET key_id = excluded.key_id, sealed = excluded.sealed, updated_at = now(),
             version = secrets.version + 1, metadata = coalesce($new.metadata, secrets.metadata),
             rate_limit_per_minute = nullif(coalesce($new.per_minute, secrets.rate_limit_per_minute), 0),
             hosts = coalesce($new.hosts, secrets.hosts), is_inline = $is_inline,
-            headers = coalesce($new.headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END),
-            bound_by = CASE WHEN coalesce($new.hosts, $new.headers) IS NULL AND secrets.hosts <> '{{}}'
-                THEN secrets.bound_by ELSE $api_key_id END
+            headers = coalesce($new.headers, {_KEPT_HEADERS}),
+            query_parameters = coalesce($new.query_parameters, {_KEPT_QUERY_PARAMETERS}),
+            bound_by = CASE WHEN coalesce($new.hosts, $new.headers, $new.query_parameters) IS NULL
+                AND secrets.hosts <> '{{}}' THEN secrets.bound_by ELSE $api_key_id END
         WHERE $new.hosts IS NOT NULL OR secrets.hosts = '{{}}' OR {_IS_TRUSTED}
         RETURNING {_SECRET.columns}
         """,
@@ -93,16 +96,18 @@ async def bind(
     at: SecretLocation,
     hosts: list[str],
     headers: list[str] | None,
+    query_parameters: list[str] | None,
     key_id: UUID | None,
 ) -> SecretRecord:
-    """Sets the hosts and headers that the secret may be sent in, and leaves its value."""
+    """Sets where the secret may be sent, and leaves its value."""
     query = f"""
         UPDATE secrets SET hosts = $hosts, bound_by = $api_key_id, updated_at = now(),
-            headers = coalesce($headers, CASE WHEN {_IS_TRUSTED} THEN secrets.headers ELSE '{{}}' END)
+            headers = coalesce($headers, {_KEPT_HEADERS}),
+            query_parameters = coalesce($parameters, {_KEPT_QUERY_PARAMETERS})
         WHERE {_AT_LOCATION} RETURNING {_SECRET.columns}
     """
     secret = await _SECRET.fetch_optional(
-        connection, query, hosts=hosts, headers=headers, api_key_id=key_id, at=at
+        connection, query, hosts=hosts, headers=headers, parameters=query_parameters, api_key_id=key_id, at=at
     )
     if not secret:
         raise NotFound(f"there is no secret {at.name} in that scope")
@@ -189,6 +194,7 @@ async def decrypt_for_sandbox(
                 secret.rate_limit_per_minute,
                 tuple(secret.hosts),
                 tuple(secret.headers),
+                tuple(secret.query_parameters),
             )
     return granted
 

@@ -30,6 +30,7 @@ class SecretValue:
     headers: Sequence[str] | None = None
     per_minute: int | None = None
     metadata: dict[str, str] | None = None
+    query_parameters: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,6 @@ class SecretRecord(SecretLocation):
     metadata: dict[str, str]
     hosts: list[str]
     headers: list[str]
+    query_parameters: list[str]
     bound_by: UUID | None
-    """The API key that chose the hosts and headers, or has yet to. None if Space chose them."""
+    """The API key that chose the hosts, headers and parameters, or has yet to. None if Space chose them."""

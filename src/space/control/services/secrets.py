@@ -56,10 +56,17 @@ class SecretService(Service):
         return secret
 
     async def bind(
-        self, caller: Caller, ref: SecretRef, hosts: list[str], headers: list[str] | None
+        self,
+        caller: Caller,
+        ref: SecretRef,
+        hosts: list[str],
+        headers: list[str] | None,
+        query_parameters: list[str] | None,
     ) -> SecretRecord:
         location = await self._locate(caller, ref)
-        secret = await self._database.run(secrets.bind, location, hosts, headers, caller.key_id)
+        secret = await self._database.run(
+            secrets.bind, location, hosts, headers, query_parameters, caller.key_id
+        )
         await self._update_gateways(secret)
         return secret
 

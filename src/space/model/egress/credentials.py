@@ -6,18 +6,19 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
-from typing import Annotated, Literal
-from urllib.parse import quote, quote_plus, unquote
+from typing import Annotated, Literal, Self
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from space.model import limits
 from space.model.egress.destinations import Destination, Port, StrictModel, host_name
 
 SECRET_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 HEADER_NAME_PATTERN = r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$"
+QUERY_PARAMETER_PATTERN = r"^[A-Za-z0-9$_.~-]{1,128}$"
 
 # Servers neither store nor show these, as they may any other: S3 keeps x-amz-meta-* with an object.
 CREDENTIAL_HEADERS = frozenset(
@@ -109,6 +110,52 @@ def _escapes(text: str) -> set[str]:
     }
 
 
+def _spellings(secret: str, *sent_as: str) -> set[str]:
+    """Returns the forms in which a server is likely to echo the secret.
+
+    Never a part of it: a guest could then guess the rest a character at a time, by what is masked.
+    """
+    if len(secret) < limits.MIN_SECRET_CHARS:  # A header's plain value, which turns up by chance.
+        return set()
+    forms = {secret, *_in_base64(secret.encode()), *sent_as}
+    if len(secret) >= _MIN_CHARS_IN_ANY_CASE:  # A format can put it where a server folds the case.
+        forms |= {secret.lower(), secret.upper()}
+    return {escaped for form in forms for escaped in _escapes(form)}
+
+
+def with_query(target: str, values: Mapping[str, str]) -> str:
+    """Puts the parameters first in a request's target, in place of any that a server could take for them."""
+
+    def plain(name: str) -> str:  # PHP reads `a.b[]` as `a_b`, and ASP.NET ignores the case.
+        return re.sub("[ .]", "_", unquote_plus(name).partition("[")[0].strip().lower())
+
+    path, _, query = target.partition("?")
+    ours = set(map(plain, values))
+    kept = [pair for pair in query.split("&") if pair and plain(pair.partition("=")[0]) not in ours]
+    return f"{path}?{'&'.join([*(f'{name}={_in_query(value)}' for name, value in values.items()), *kept])}"
+
+
+def _in_query(value: str) -> str:
+    return quote(value, safe="")
+
+
+class QueryBinding(StrictModel):
+    parameter_name: str = Field(pattern=QUERY_PARAMETER_PATTERN)
+    credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
+
+    @property
+    def place(self) -> str:
+        return f"the query parameter {self.parameter_name}"
+
+    @property
+    def option(self) -> str:
+        return f"--query {self.parameter_name}"
+
+    def spellings(self, secret: str) -> set[str]:
+        """A server may echo the whole URL, and escape it once more."""
+        return _spellings(secret) | _spellings(_in_query(secret))
+
+
 class Binding(StrictModel):
     header_name: str = Field(pattern=HEADER_NAME_PATTERN)
     credential_reference_id: str = Field(pattern=SECRET_NAME_PATTERN, description="The secret's name.")
@@ -119,24 +166,22 @@ class Binding(StrictModel):
         None, pattern=r"^[ -9;-~]{0,256}$", description="Sends the secret as this user's Basic password."
     )
 
+    @property
+    def place(self) -> str:
+        return f"the header {self.header_name}"
+
+    @property
+    def option(self) -> str:
+        """The option of `space secret set` that lets a secret go there."""
+        return f"--header {self.header_name}"
+
     def render(self, secret: str) -> str:
         if self.basic_user is not None:
             return f"Basic {self._basic(secret)}"
         return self.format.replace("{}", secret).strip()
 
     def spellings(self, secret: str) -> set[str]:
-        """Returns the forms in which a server is likely to echo the secret.
-
-        Never a part of it: a guest could then guess the rest a character at a time, by what is masked.
-        """
-        if len(secret) < limits.MIN_SECRET_CHARS:  # A header's plain value, which turns up by chance.
-            return set()
-        forms = {secret, *_in_base64(secret.encode())}
-        if self.basic_user is not None:
-            forms.add(self._basic(secret))
-        if len(secret) >= _MIN_CHARS_IN_ANY_CASE:  # A format can put it where a server folds the case.
-            forms |= {secret.lower(), secret.upper()}
-        return {escaped for form in forms for escaped in _escapes(form)}
+        return _spellings(secret) if self.basic_user is None else _spellings(secret, self._basic(secret))
 
     def _basic(self, secret: str) -> str:
         return base64.b64encode(f"{self.basic_user}:{secret}".encode()).decode()
@@ -189,10 +234,17 @@ class Endpoint(StrictModel):
 class CredentialRule(StrictModel):
     rule_id: str | None = Field(None, pattern=r"^[ -~]{1,128}$")
     destination: Endpoint
-    credential_header_bindings: list[Binding] = Field(min_length=1, max_length=limits.MAX_BINDINGS)
+    credential_header_bindings: list[Binding] = Field([], max_length=limits.MAX_BINDINGS)
+    credential_query_bindings: list[QueryBinding] = Field(
+        [], max_length=limits.MAX_BINDINGS, exclude_if=lambda bindings: not bindings
+    )
     supported_http_methods: list[Method] | None = Field(
         None, min_length=1, max_length=16, description="By default, all."
     )
+
+    @property
+    def bindings(self) -> list[Binding | QueryBinding]:
+        return [*self.credential_header_bindings, *self.credential_query_bindings]
 
     def is_for(self, host: str, port: int) -> bool:
         return (self.destination.exact_host, self.destination.port) == (host, port)
@@ -204,3 +256,9 @@ class CredentialRule(StrictModel):
             else method.upper() not in _ECHOING_METHODS
         )
         return is_listed and self.destination.has_path(target)
+
+    @model_validator(mode="after")
+    def _check_has_binding(self) -> Self:
+        if not self.bindings:
+            raise ValueError("give credential_header_bindings or credential_query_bindings")
+        return self

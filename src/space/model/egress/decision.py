@@ -1,6 +1,6 @@
 """Whether a sandbox may reach a destination, and why. Nothing else decides that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from space.model.egress.addresses import Address, is_opened, is_private, is_special, special_kind
@@ -100,6 +100,24 @@ def decide(policy: Policy, limits: PolicyLimits, target: ConnectionTarget) -> De
         DecisionReason.DEFAULT,
         f"{target} is not in the sandbox's egress policy; add it to the allow list",
     )
+
+
+def decide_ssh(policy: Policy, limits: PolicyLimits, target: ConnectionTarget) -> Decision:
+    """For SSH on a port that is otherwise inspected. A name without ports allows only HTTP and HTTPS."""
+
+    def beyond_web(entries: list[Destination]) -> list[Destination]:
+        return [entry for entry in entries if entry.network or entry.ports]
+
+    if not (decision := decide(policy, limits, target)).is_allowed:
+        return decision
+    egress = policy.egress.model_copy(update={"allow": beyond_web(policy.egress.allow)})
+    ceiling = None if limits.ceiling is None else beyond_web(limits.ceiling)
+    decision = decide(policy.model_copy(update={"egress": egress}), replace(limits, ceiling=ceiling), target)
+    if decision.is_allowed:
+        return decision
+    where = "the operator's egress ceiling" if decision.code is DecisionReason.CEILING else "the allow list"
+    why = f"{target} is allowed only for HTTPS; for SSH, {where} needs {target.name}:{target.port}"
+    return Decision(False, DecisionReason.PROTOCOL, why)
 
 
 def _may_contain(entry: Destination, target: ConnectionTarget) -> bool:

@@ -48,9 +48,7 @@ class Policy(StrictModel):
     @property
     def secret_names(self) -> set[str]:
         rules = self.network_credential_rules
-        return {
-            binding.credential_reference_id for rule in rules for binding in rule.credential_header_bindings
-        }
+        return {binding.credential_reference_id for rule in rules for binding in rule.bindings}
 
     def hosts_of(self, secret: str) -> list[str]:
         """Returns the hosts that the policy's rules send a secret to."""
@@ -58,7 +56,7 @@ class Policy(StrictModel):
             {
                 str(rule.destination)
                 for rule in self.network_credential_rules
-                for binding in rule.credential_header_bindings
+                for binding in rule.bindings
                 if binding.credential_reference_id == secret
             }
         )
