@@ -243,7 +243,9 @@ def test_another_projects_key_finds_nothing(walk, victim):
         return {name[8:] for name, answer in lists.items() if any(each in answer.text for each in telling)}
 
     every = {"sandboxes", "snapshots", "volumes", "operations", "lifecycle-events", "egress-events"}
-    assert lists_that_tell(colleague) == lists_that_tell(admin) == every | {"usage/sandboxes"}
+    assert (
+        lists_that_tell(colleague) == lists_that_tell(admin) == every | {"usage/sandboxes", "sandboxes:find"}
+    )
     assert lists_that_tell(neighbour) == set()
 
 

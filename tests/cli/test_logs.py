@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.main import get_group
 
-from space.cli import launch, logs
+from space.cli import commands, launch, logs
 from space.cli.main import build_app
 from space.cli.terminal_text import TerminalFilter
-from space.client.history import OutputChunk, OutputPage
+from space.client.history import OutputChunk, OutputPage, command_line
 from tests.harness.api import queue_create
 from tests.harness.terminal import Window
 from tests.harness.waiting import eventually
@@ -81,6 +81,21 @@ def test_dockers_short_options_work(monkeypatch, line, expected):
     monkeypatch.setattr(launch, "launch", lambda arguments: calls.append(arguments._asdict()) or 0)
     get_group(build_app("commands")).main(line.split(), standalone_mode=False)
     assert {name: calls[0][name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("argv", "line"),
+    [
+        (["/bin/bash", "-l", "-c", "cd /; ls"], "cd /; ls"),
+        (["sh", "-c", "echo $0", "name"], "sh -c 'echo $0' name"),
+        (["python3", "-c", "print(1)"], "python3 -c 'print(1)'"),
+        (commands._SHELL, "shell"),
+        ([*commands._SHELL, "make test"], "make test"),
+        ([], ""),
+    ],
+)
+def test_a_command_is_shown_as_it_was_typed(argv, line):
+    assert command_line(argv) == line
 
 
 def test_a_read_only_key_gets_the_info_but_no_commands(api, organization):

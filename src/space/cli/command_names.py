@@ -50,7 +50,11 @@ def elapsed(command: CommandInfo) -> str:
     if command.state == "lost":
         return ""
     end = command.ended_at or command.saved_at or datetime.now(UTC)
-    if (seconds := max((end - command.started_at).total_seconds(), 0)) < 60:
+    return length_of_time(max((end - command.started_at).total_seconds(), 0))
+
+
+def length_of_time(seconds: float) -> str:
+    if seconds < 60:
         return f"{seconds:.{2 if seconds < 10 else 0}f}s"
     minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds % 60):02}s"

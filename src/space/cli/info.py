@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from space.cli import options
+from space.cli.command_names import length_of_time
 from space.cli.lookup import id_of, open_http
 from space.cli.output import local_time, print_json, print_table
 from space.cli.sandboxes import One
@@ -69,7 +70,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "Size", _size(found["effective_resources"])
     yield "Size at next start", _size(found["pending_resources"])
     yield "Created", local_time(found["created_at"])
-    yield "When idle", found["idle_action"] and f"{found['idle_action']} after {found['idle_timeout']}"
+    if found["idle_action"]:
+        idle_s = float(found["idle_timeout"].removesuffix("s"))
+        yield "When idle", f"{found['idle_action']} after {length_of_time(idle_s)}"
     yield "Expires", local_time(found["expires_at"])
     yield "Network", _policy_summary(found["network_policy"])
     for port in found["ports"]:

@@ -12,6 +12,7 @@ from space.client.sandboxes import all_pages, path_of
 
 MAX_WAIT_S = 30
 """For one request, well within the time after which a silent server counts as lost."""
+_THROUGH_BUSYBOX = ["/.space/bin/busybox", "sh", "-c"]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def command_line(argv: list[str]) -> str:
     """Returns a command as its user would type it. The shell that only carries a string is left out."""
     import shlex  # Here, since `space exec` has no need of it.
 
+    if argv[:3] == _THROUGH_BUSYBOX and len(argv) > 4:  # From MCP, or with no text from `space shell`.
+        return argv[-1] if len(argv) > 5 else "shell"
     is_shell = len(argv) > 2 and argv[0].rpartition("/")[2] in ("sh", "bash")
     return argv[-1] if is_shell and argv[1:-1] in (["-c"], ["-lc"], ["-l", "-c"]) else shlex.join(argv)
 

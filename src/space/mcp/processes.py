@@ -37,8 +37,7 @@ async def _list(workspace: Workspace, arguments: Arguments) -> types.CallToolRes
 
 def _line(process: BackgroundProcess, with_origin: bool) -> str:
     def shown(argv: list[str]) -> str:
-        # This server's own wrappers end with the model's command.
-        return printable(argv[-1] if argv[:1] == [_BUSYBOX] else command_line(argv), _SHOWN_CHARS)
+        return printable(command_line(argv), _SHOWN_CHARS)
 
     line = f"pid {process.pid} (parent {process.parent_pid}, {printable(process.user)}): "
     line += shown(process.command)

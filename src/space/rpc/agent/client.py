@@ -243,7 +243,7 @@ class AgentClient:
                             raise unexpected_reply()
                         listed.append(reply)
             except TimeoutError:
-                raise GuestError("the sandbox's agent did not finish its list of processes") from None
+                raise GuestError("timed out: the sandbox's agent did not finish its list") from None
         return listed
 
     async def process(self, process_id: str) -> ProcessInfo:

@@ -98,7 +98,7 @@ class BaseSnapshots:
             ):
                 await machine.unless_ended(attachment.wait_exit())
         except TimeoutError:
-            raise GuestError("the template's warm-up command did not end") from None
+            raise GuestError("the template's warm-up command timed out") from None
 
     async def remove_for(self, template: str) -> None:
         for base in list(self._directory.glob("[!.]*")):
