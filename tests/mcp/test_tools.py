@@ -54,12 +54,15 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
         "read_file",
         "list_files",
+        "glob",
+        "grep",
         "list_processes",
     }
     assert {tool.name for tool in tools if tool.annotations.destructive_hint} == {
         "run_command",
         "kill_process",
         "write_file",
+        "edit_file",
         "rollback",
         "discard",
     }
@@ -75,6 +78,18 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
         "content",
         "append",
         "depth",
+        "start_line",
+        "limit",
+        "old_text",
+        "new_text",
+        "replace_all",
+        "pattern",
+        "include_ignored",
+        "literal",
+        "ignore_case",
+        "glob",
+        "context",
+        "max_per_file",
         "name",
         "checkpoint",
         "count",
@@ -190,6 +205,25 @@ async def test_files_are_written_read_and_listed(agent):
         "/srv/link -> a",
         r"/srv/\udcff\n  0 bytes",
     ]
+
+
+async def test_files_are_searched_edited_and_read_by_line(agent):
+    await agent.output(
+        "mkdir /opt/code; cd /opt/code; seq 300 >kept; echo 7 >ignored; echo ignored >.gitignore"
+    )
+    assert await agent.call("grep", pattern="^7$", path="/opt/code") == "/opt/code/kept:7:7"
+    assert "ignored:1:7" in await agent.call("grep", pattern="^7$", path="/opt/code", include_ignored=True)
+    assert "git ignores" in await agent.call("glob", pattern="ign*", path="/opt/code")
+    assert await agent.call("glob", pattern="*ignore*", path="/opt/code") == "/opt/code/.gitignore  8 bytes"
+    *_, stopped, crowded = (await agent.call("grep", pattern=".", path="/opt/code")).splitlines()
+    assert ("stopped early" in stopped, "more lines do not fit" in crowded) == (True, True)
+
+    edit = {"path": "/opt/code/kept", "new_text": "x"}
+    assert "at lines 7, 17" in await agent.refused("edit_file", old_text="7", **edit)
+    assert await agent.call("edit_file", old_text="299", **edit) == "Replaced 1 in /opt/code/kept"
+    lines, note = (await agent.result("read_file", path="/opt/code/kept", start_line=298, limit=2)).content
+    assert lines.text == "298\nx\n"
+    assert note.text == "[Lines 298 to 299 of 300. For more, call read_file with start_line=300.]"
 
 
 async def test_a_long_listing_goes_on_where_it_says(agent):

@@ -51,6 +51,24 @@ def test_an_option_that_an_old_agent_would_ignore_needs_version_2(call, options)
 
 
 @pytest.mark.parametrize(
+    ("call", "options", "version"),
+    [
+        (lambda files: files.list_directory("a", 1, after="b"), {}, 3),
+        (lambda files: files.list_directory("a", 1, after="b"), PRIVILEGED, 3),
+        (lambda files: files.pack("a", exclude=["b"]).__aenter__(), {}, 3),
+        (lambda files: files.pack("a", gitignore=True).__aenter__(), {}, 3),
+        (lambda files: files.write("~/a", None), {}, 3),
+        (lambda files: files.rename("a", "~user"), {}, 3),
+        (lambda files: files.pack("a").__aenter__(), {}, None),
+        (lambda files: files.stat("~$draft.docx"), {}, None),
+        (lambda files: files.stat("~/a"), PRIVILEGED, None),
+    ],
+)
+def test_pages_exclusions_and_home_directories_need_version_3(call, options, version):
+    assert request_of(call, **options).get("version") == version
+
+
+@pytest.mark.parametrize(
     ("options", "path", "is_atomic"),
     [
         ({}, "/etc/file", True),

@@ -3,6 +3,10 @@
 import tempfile
 from pathlib import Path
 
+import pytest
+
+from space import FailedPrecondition
+
 
 def check_native_calls(sandbox):
     files = sandbox.files
@@ -22,6 +26,20 @@ def check_native_calls(sandbox):
         assert next(changes).path == "/tmp/native/b/moved"
     files.remove("/tmp/native", recursive=True)
     assert not files.exists("/tmp/native")
+
+
+def check_later_calls_are_refused(sandbox):
+    """The last release's agent lacks these, and must not carry out a part of one."""
+    files = sandbox.files
+    with tempfile.TemporaryDirectory() as directory:
+        for attempt in (
+            lambda: files.edit("/etc/hostname", "a", "b"),
+            lambda: files.grep("a", "/etc"),
+            lambda: files.write("~/file", ""),
+            lambda: files.download("/etc", directory, gitignore=True),
+        ):
+            with pytest.raises(FailedPrecondition, match="earlier release"):
+                attempt()
 
 
 def check_envd_calls(server, sandbox):

@@ -14,7 +14,12 @@ from tests.harness.guest import curl
 from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 from tests.harness.waiting import eventually
-from tests.upgrade.file_calls import check_envd_calls, check_native_calls, check_volume_calls
+from tests.upgrade.file_calls import (
+    check_envd_calls,
+    check_later_calls_are_refused,
+    check_native_calls,
+    check_volume_calls,
+)
 from tests.upgrade.release import FIRECRACKER_DIR, Release
 
 
@@ -146,6 +151,7 @@ def test_a_suspended_sandbox_forks_and_wakes_and_is_saved_again(upgraded):
 
     # The old agent still runs in it, and serves the file calls of both APIs.
     check_native_calls(sandbox)
+    check_later_calls_are_refused(sandbox)
     check_envd_calls(upgraded.server, sandbox)
     check_volume_calls(upgraded.server, "woken")
     assert_leaves_its_volume(upgraded, sandbox, "woken")

@@ -1,7 +1,6 @@
 """Commands for a sandbox's files."""
 
 import posixpath
-import re
 import stat
 import sys
 from contextlib import suppress
@@ -10,31 +9,31 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, progress, values
+from space.cli import file_tools, options, progress, values
+from space.cli.file_locations import REMOTE, Exclude, Gitignore, Location, open_location
 from space.cli.output import json_of, local_time, print_json, print_table
-from space.cli.sandboxes import connected
 from space.model.errors import NotFound
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 from space.model.text import printable
 
 if TYPE_CHECKING:
-    from space.client.files import FileInfo, Files
+    from space.client.file_results import FileInfo
+    from space.client.files import Files
 
 app = typer.Typer()
 group = typer.Typer(name="file", help="A sandbox's files, with no need of its tools.", no_args_is_help=True)
 app.add_typer(group)
-
-Location = Annotated[str, typer.Argument(metavar="SANDBOX:PATH")]
+group.add_typer(file_tools.app)
 
 _KINDS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
-# Not a path such as ./a:b, nor C:\ on Windows.
-_REMOTE = re.compile(r"(?![A-Za-z]:\\)([^/:]+):(.*)", re.DOTALL)
 
 
 @app.command()
 def cp(
     source: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard input.")],
     destination: Annotated[str, typer.Argument(help="A path, SANDBOX:PATH, or - for standard output.")],
+    exclude: Exclude = None,
+    gitignore: Gitignore = False,
     user: options.User = None,
     max_size: Annotated[
         str | None,
@@ -45,18 +44,20 @@ def cp(
     ] = None,
 ) -> None:
     """Copy a file or a directory to or from a sandbox. `DIRECTORY/.` copies what it holds."""
-    if bool(_REMOTE.fullmatch(source)) == bool(_REMOTE.fullmatch(destination)):
+    if bool(REMOTE.fullmatch(source)) == bool(REMOTE.fullmatch(destination)):
         raise typer.BadParameter(
             "one of the two must be SANDBOX:PATH; write a local path with a colon as ./a:b"
         )
     max_mib = values.mebibytes(max_size, "--max-size")
-    if max_mib is not None and (destination == "-" or _REMOTE.fullmatch(destination)):
+    if max_mib is not None and (destination == "-" or REMOTE.fullmatch(destination)):
         raise typer.BadParameter("it is for a download to a path", param_hint="--max-size")
-    if _REMOTE.fullmatch(source):
+    if (exclude or gitignore) and "-" in (source, destination):
+        raise typer.BadParameter("--exclude and --gitignore are for directories, and - is one file")
+    if REMOTE.fullmatch(source):
         max_bytes = DEFAULT_MAX_DOWNLOAD_BYTES if max_mib is None else max_mib * MIB
-        _download(*_open(source, user), destination, max_bytes)
+        _download(*open_location(source, user), destination, max_bytes, exclude or [], gitignore)
     else:
-        _upload(source, *_open(destination, user))
+        _upload(source, *open_location(destination, user), exclude or [], gitignore)
 
 
 @group.command()
@@ -67,7 +68,7 @@ def ls(
     as_json: options.Json = False,
 ) -> None:
     """List a directory, or describe a file."""
-    files, path = _open(location, user)
+    files, path = open_location(location, user)
     listed = files.list(path, depth=depth) if (info := files.stat(path)).is_directory else [info]
     if as_json:
         print_json(listed)
@@ -78,14 +79,14 @@ def ls(
 @group.command()
 def mkdir(location: Location, user: options.User = None) -> None:
     """Make a directory, and its parents."""
-    files, path = _open(location, user)
+    files, path = open_location(location, user)
     files.mkdir(path)
 
 
 @group.command()
 def mv(location: Location, new_path: str, user: options.User = None) -> None:
     """Give a file or a directory another path in its sandbox."""
-    files, path = _open(location, user)
+    files, path = open_location(location, user)
     files.move(path, new_path.removeprefix(location.partition(":")[0] + ":"))
 
 
@@ -98,7 +99,7 @@ def rm(
     """Remove a file or a directory."""
     if location.endswith(":"):
         raise typer.BadParameter("give the path to remove")
-    files, path = _open(location, user)
+    files, path = open_location(location, user)
     files.remove(path, recursive=recursive)
 
 
@@ -110,7 +111,7 @@ def watch(
     as_json: options.JsonLines = False,
 ) -> None:
     """Print changes as they happen, until interrupted."""
-    files, path = _open(location, user)
+    files, path = open_location(location, user)
     with files.watch(path, recursive=recursive) as events:
         typer.echo("Watching. Press Ctrl-C to stop.", err=True)
         for event in events:
@@ -120,13 +121,7 @@ def watch(
             )
 
 
-def _open(location: str, user: str | None) -> tuple["Files", str]:
-    if not (match := _REMOTE.fullmatch(location)):
-        raise typer.BadParameter("write it as SANDBOX:PATH")
-    return connected(match[1]).files.as_user(user), match[2] or "."
-
-
-def _upload(source: str, files: "Files", path: str) -> None:
+def _upload(source: str, files: "Files", path: str, exclude: list[str], gitignore: bool) -> None:
     if source == "-":
         files.write(path, sys.stdin.buffer)
         return
@@ -135,21 +130,31 @@ def _upload(source: str, files: "Files", path: str) -> None:
         is_directory = is_directory or files.stat(path).is_directory
     with progress.bar(printable(source, 40)) as (on_progress, _):
         files.upload(
-            source, posixpath.join(path, _name(source)) if is_directory else path, on_progress=on_progress
+            source,
+            posixpath.join(path, _name(source)) if is_directory else path,
+            exclude=exclude,
+            gitignore=gitignore,
+            on_progress=on_progress,
         )
 
 
-def _download(files: "Files", path: str, destination: str, max_bytes: int) -> None:
+def _download(
+    files: "Files", path: str, destination: str, max_bytes: int, exclude: list[str], gitignore: bool
+) -> None:
     if destination == "-":
         files.read_into(path, sys.stdout.buffer.write)
         return
     target = Path(destination)
     name = _name(path) if target.is_dir() or destination.endswith("/") else ""
+    if path.rstrip("/") == "~":  # A local directory of that name would invite `rm -r ~`.
+        name = name and "home"
     # The user named the directory, and not this. An earlier copy may have left it as a link to anywhere.
     if name and (target := target / name).is_symlink():
         raise typer.BadParameter(f"{target} is a link; to write where it leads, give that as the destination")
     with progress.bar(printable(path, 40)) as (on_progress, _):
-        files.download(path, target, on_progress=on_progress, max_bytes=max_bytes)
+        files.download(
+            path, target, exclude=exclude, gitignore=gitignore, on_progress=on_progress, max_bytes=max_bytes
+        )
 
 
 def _name(path: str) -> str:

@@ -3,12 +3,14 @@
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from space.guest.patterns.exclusions import Exclusions
+from space.guest.patterns.wildcards import PatternError
 from space.model.errors import InvalidRequest
 from space.model.limits import MIB
 from space.model.text import printable
@@ -35,6 +37,15 @@ class _Entry:
     status: os.stat_result
 
 
+def without(top: Path, patterns: Sequence[str], gitignore: bool) -> Filter | None:
+    """Returns a filter that leaves out what the patterns name and, if asked, what git's ignore files do."""
+    if not (patterns or gitignore):
+        return None
+    with _reading(top):
+        exclusions = Exclusions(top, patterns, gitignore)
+    return lambda name, is_directory: Choice.SKIP if exclusions.excludes(name, is_directory) else Choice.KEEP
+
+
 def pack(source: Path, keep: Filter | None = None) -> Iterator[bytes]:
     """Packs a directory as "." and its contents, or a file under its own name. Times are in whole seconds."""
     piece = bytearray()
@@ -59,6 +70,8 @@ def size_of(source: Path, keep: Filter | None = None) -> int:
 def _reading(source: Path) -> Iterator[None]:
     try:
         yield
+    except PatternError as error:
+        raise InvalidRequest(printable(str(error)), field="exclude") from None
     except OSError as error:
         shown = printable(str(error.filename or source))
         raise InvalidRequest(f"cannot read {shown}: {error.strerror}") from None

@@ -5,7 +5,16 @@ from space.client.code import CodeContext, CodeError, CodeResult, Execution
 from space.client.commands import AsyncProcess, Process
 from space.client.egress import EgressEvent, SecretInfo, credential, policy
 from space.client.events import AsyncEventStream, EventStream, LifecycleEvent
-from space.client.files import FileInfo
+from space.client.file_results import (
+    EditResult,
+    FileInfo,
+    FileLines,
+    FilePage,
+    GlobResult,
+    GrepLine,
+    GrepResult,
+    SkippedPath,
+)
 from space.client.forwarding import Forward
 from space.client.history import BackgroundProcess, CommandInfo
 from space.client.image_imports import ImageImport
@@ -56,14 +65,20 @@ __all__ = [
     "CommandInfo",
     "CommandTimedOut",
     "Conflict",
+    "EditResult",
     "EgressEvent",
     "EventStream",
     "Execution",
     "FailedPrecondition",
     "FileEvent",
     "FileInfo",
+    "FileLines",
+    "FilePage",
     "Forbidden",
     "Forward",
+    "GlobResult",
+    "GrepLine",
+    "GrepResult",
     "IdempotencyConflict",
     "ImageImport",
     "InvalidRequest",
@@ -83,6 +98,7 @@ __all__ = [
     "SandboxInfo",
     "SecretInfo",
     "ServiceUnavailable",
+    "SkippedPath",
     "SnapshotInfo",
     "SpaceError",
     "TemplateInfo",

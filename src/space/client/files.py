@@ -5,15 +5,14 @@ import os
 import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any, Literal, Self
+from typing import IO, Any
 from urllib.parse import urlencode
 
 from space.client.blocking import Blocking, blocking
+from space.client.file_results import EditResult, FileInfo, FileLines, FilePage, GlobResult, GrepResult
 from space.client.http import Http, fields_of, once
 from space.client.sandboxes import path_of
 from space.client.transport import Reply, finish
@@ -23,6 +22,7 @@ from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 
 AnyPath = str | os.PathLike[str]
 Data = str | bytes | IO[bytes] | Iterable[bytes]
+Patterns = str | Iterable[str]
 Progress = Callable[[int, int | None], object]
 """Gets the bytes so far, and their total if that is known."""
 
@@ -31,27 +31,7 @@ MAX_READ_BYTES = 1024 * MIB
 
 _CHUNK_BYTES = MIB
 _MAX_RESUMES = 5
-
-
-@dataclass(frozen=True)
-class FileInfo:
-    path: str
-    name: str
-    type: Literal["file", "directory", "symlink", "other"]
-    size_bytes: int
-    mode: int
-    modified_at: datetime | None
-    uid: int
-    gid: int
-    symlink_target: str | None
-    is_directory: bool
-    """True also for a link to a directory."""
-
-    @classmethod
-    def from_json(cls, body: dict[str, Any]) -> Self:
-        renamed = {"type": body["file_type"], "is_directory": body["leads_to_directory"]}
-        owner = {"uid": body["owner_uid"], "gid": body["owner_gid"]}
-        return cls(**fields_of(cls, body | renamed | owner, "modified_at"))
+_ENTRY_BYTES = 500  # About what a FileInfo takes, besides its names.
 
 
 class AsyncFiles:
@@ -77,10 +57,105 @@ class AsyncFiles:
             return False
 
     async def list(self, path: AnyPath = ".", *, depth: int = 1) -> builtins.list[FileInfo]:
-        return [
-            FileInfo.from_json(each)
-            for each in (await self._call("list", path=os.fspath(path), depth=depth))["entries"]
-        ]
+        """Lists a directory by name, however many pages that takes."""
+        entries: builtins.list[FileInfo] = []
+        cursor, room = None, MAX_READ_BYTES
+        while True:
+            page = await self.list_page(path, depth=depth, cursor=cursor)
+            entries += page.entries
+            if not (cursor := page.next_cursor):
+                return entries
+            room -= sum(
+                _ENTRY_BYTES + len(each.path) + len(each.symlink_target or "") for each in page.entries
+            )
+            if room < 0:
+                raise InvalidRequest(f"the listing exceeds {MAX_READ_BYTES // MIB} MiB; use list_page")
+
+    async def list_page(
+        self, path: AnyPath = ".", *, depth: int = 1, cursor: str | None = None, limit: int | None = None
+    ) -> FilePage:
+        """Lists one page. For the next, pass its `next_cursor` with the same path and depth."""
+        page = await self._call("list", path=os.fspath(path), depth=depth, cursor=cursor, limit=limit)
+        return FilePage([FileInfo.from_json(each) for each in page["entries"]], page.get("next_cursor"))
+
+    async def glob(
+        self,
+        pattern: str,
+        path: AnyPath = ".",
+        *,
+        hidden: bool = False,
+        files_only: bool = False,
+        exclude: Patterns = (),
+        gitignore: bool = False,
+        limit: int | None = None,
+        timeout: float | None = None,  # noqa: ASYNC109
+    ) -> GlobResult:
+        """Finds paths as a shell does: `*.py` in `path` itself, and `**/*.py` at any depth."""
+        found = await self._call(
+            "glob",
+            pattern=pattern,
+            path=os.fspath(path),
+            hidden=hidden,
+            files_only=files_only,
+            exclude=_listed(exclude),
+            gitignore=gitignore,
+            limit=limit,
+            timeout_s=timeout,
+        )
+        return GlobResult.from_json(found)
+
+    async def grep(
+        self,
+        pattern: str,
+        path: AnyPath = ".",
+        *,
+        literal: bool = False,
+        ignore_case: bool = False,
+        glob: Patterns = (),
+        context: int = 0,
+        max_per_file: int | None = None,
+        exclude: Patterns = (),
+        gitignore: bool = False,
+        limit: int | None = None,
+        timeout: float | None = None,  # noqa: ASYNC109
+    ) -> GrepResult:
+        """Finds the lines that match a regular expression, in a file or below a directory."""
+        found = await self._call(
+            "grep",
+            pattern=pattern,
+            path=os.fspath(path),
+            literal=literal,
+            ignore_case=ignore_case,
+            glob=_listed(glob),
+            context=context,
+            max_per_file=max_per_file,
+            exclude=_listed(exclude),
+            gitignore=gitignore,
+            limit=limit,
+            timeout_s=timeout,
+        )
+        return GrepResult.from_json(found)
+
+    async def edit(
+        self,
+        path: AnyPath,
+        old_text: str,
+        new_text: str,
+        *,
+        replace_all: bool = False,
+        encoding: str | None = None,
+    ) -> EditResult:
+        """Replaces exact text, atomically. No match is a Conflict, as are several without `replace_all`."""
+        edited = await self._call(
+            "edit",
+            once(),
+            path=os.fspath(path),
+            old_text=old_text,
+            new_text=new_text,
+            replace_all=replace_all,
+            encoding=encoding,
+        )
+        return EditResult(**fields_of(EditResult, edited))
 
     async def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
         await self._call("mkdir", once(), path=os.fspath(path), parents=parents)
@@ -107,6 +182,26 @@ class AsyncFiles:
     async def read_text(self, path: AnyPath) -> str:
         """As UTF-8, with U+FFFD for what is not."""
         return (await self.read(path)).decode(errors="replace")
+
+    async def read_lines(
+        self,
+        path: AnyPath,
+        start_line: int = 1,
+        limit: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        encoding: str | None = None,
+    ) -> FileLines:
+        """Reads up to `limit` lines of a text file, by default 2,000. The first line is 1."""
+        read = await self._call(
+            "read_lines",
+            path=os.fspath(path),
+            start_line=start_line,
+            limit=limit,
+            max_bytes=max_bytes,
+            encoding=encoding,
+        )
+        return FileLines(**fields_of(FileLines, read))
 
     async def read_into(
         self, path: AnyPath, take: Callable[[bytes], object], *, offset: int = 0, length: int | None = None
@@ -147,16 +242,26 @@ class AsyncFiles:
         return await self._put(path, lambda: parts, mode, append, retry=False)
 
     async def upload(
-        self, source: AnyPath, destination: AnyPath, *, on_progress: Progress | None = None
+        self,
+        source: AnyPath,
+        destination: AnyPath,
+        *,
+        exclude: Patterns = (),
+        gitignore: bool = False,
+        on_progress: Progress | None = None,
     ) -> None:
-        """Copies a local file or directory to that very path, with its modes and links."""
+        """Copies a local file or directory to that very path, with its modes and links.
+
+        Of a directory, it leaves out what `exclude` names and, with `gitignore`, what git's ignore files do.
+        """
         from space.client import archives
 
         local = Path(source)
         if local.is_dir():
-            total = archives.size_of(local) if on_progress else None
+            keep = archives.without(local, _listed(exclude), gitignore)
+            total = archives.size_of(local, keep) if on_progress else None
             url = self._url("/archive", destination)
-            await self._http.send("PUT", url, lambda: counted(archives.pack(local), total, on_progress))
+            await self._http.send("PUT", url, lambda: counted(archives.pack(local, keep), total, on_progress))
             return
         status = local.stat()
         is_regular = stat.S_ISREG(status.st_mode)
@@ -170,12 +275,15 @@ class AsyncFiles:
         source: AnyPath,
         destination: AnyPath,
         *,
+        exclude: Patterns = (),
+        gitignore: bool = False,
         on_progress: Progress | None = None,
         max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
     ) -> None:
         """Copies a file or directory out. Whatever the guest sends, nothing lands outside `destination`.
 
         It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
+        `exclude` and `gitignore` are as in `upload`.
         """
         from space.client.unpacking import too_large
 
@@ -195,7 +303,9 @@ class AsyncFiles:
                 raise too_large(max_bytes)
 
         if info.is_directory:
-            await self._download_directory(source, local, write_counted, max_bytes)
+            await self._download_directory(
+                source, local, write_counted, max_bytes, _listed(exclude), gitignore
+            )
             return
         if local.is_dir():
             raise InvalidRequest(f"{local} is a directory")
@@ -230,12 +340,17 @@ class AsyncFiles:
         local: Path,
         write_counted: Callable[[Callable[[bytes], object], bytes], None],
         max_bytes: int | None,
+        exclude: builtins.list[str],
+        gitignore: bool,
     ) -> None:
+        from space.client import archives
         from space.client.unpacking import Unpacker
 
-        reply = await self._http.open("GET", self._url("/archive", source))
+        keep = archives.without(local, exclude, gitignore=False)
+        url = self._url("/archive", source, exclude=exclude, gitignore="true" if gitignore else None)
+        reply = await self._http.open("GET", url)
         try:
-            with Unpacker(local, max_bytes=max_bytes) as unpacker:
+            with Unpacker(local, max_bytes=max_bytes, keep=keep) as unpacker:
                 while part := await self._next(reply):
                     write_counted(unpacker.feed, part)
                 unpacker.finish()
@@ -265,15 +380,18 @@ class AsyncFiles:
             ) from error
 
     async def _call(self, verb: str, headers: dict[str, str] | None = None, /, **body: object) -> Any:
-        return await self._http.call("POST", f"{self._path}:{verb}", body | {"user": self._user}, headers)
+        given = {name: value for name, value in (body | {"user": self._user}).items() if value is not None}
+        return await self._http.call("POST", f"{self._path}:{verb}", given, headers)
 
-    def _url(self, route: str, path: AnyPath, **more: str | None) -> str:
+    def _url(self, route: str, path: AnyPath, **more: str | builtins.list[str] | None) -> str:
         query = {
             name: value
             for name, value in {"path": os.fspath(path), "user": self._user, **more}.items()
             if value is not None
         }
-        return f"{self._http.address.url}{self._path}{route}?{urlencode(query, errors='surrogateescape')}"
+        return (
+            f"{self._http.address.url}{self._path}{route}?{urlencode(query, True, errors='surrogateescape')}"
+        )
 
 
 class Files(Blocking[AsyncFiles]):
@@ -282,11 +400,16 @@ class Files(Blocking[AsyncFiles]):
     stat = blocking(AsyncFiles.stat)
     exists = blocking(AsyncFiles.exists)
     list = blocking(AsyncFiles.list)
+    list_page = blocking(AsyncFiles.list_page)
+    glob = blocking(AsyncFiles.glob)
+    grep = blocking(AsyncFiles.grep)
+    edit = blocking(AsyncFiles.edit)
     mkdir = blocking(AsyncFiles.mkdir)
     move = blocking(AsyncFiles.move)
     remove = blocking(AsyncFiles.remove)
     read = blocking(AsyncFiles.read)
     read_text = blocking(AsyncFiles.read_text)
+    read_lines = blocking(AsyncFiles.read_lines)
     read_into = blocking(AsyncFiles.read_into)
     write = blocking(AsyncFiles.write)
     upload = blocking(AsyncFiles.upload)
@@ -299,6 +422,10 @@ class Files(Blocking[AsyncFiles]):
     def watch(self, path: AnyPath, *, recursive: bool = False) -> Watch:
         """Reports every change from now on."""
         return Watch(finish(self._twin.watch(path, recursive=recursive)))
+
+
+def _listed(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 def _created(path: Path, mode: int) -> IO[bytes]:

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from space.client.archives import BLOCK, END_MARKER, is_real_directory
+from space.client.archives import BLOCK, END_MARKER, Choice, Filter, is_real_directory
 from space.model.errors import GuestError, HostError, InvalidRequest
 from space.model.limits import MAX_PATH_BYTES, MIB
 from space.model.text import printable
@@ -41,10 +41,14 @@ _RECORD = re.compile(rb"([0-9]{1,8}) ([^=\n]+)=")
 class Unpacker:
     """Writes an archive into `destination` as it arrives. `max_bytes` bounds the sum of its files' sizes.
 
-    After a failure, the members that were complete stay and no temporary file does.
+    After a failure, the members that were complete stay and no temporary file does. A member that `keep`
+    skips is a failure, since the guest was asked to leave it out.
     """
 
-    def __init__(self, destination: Path, *, max_bytes: int | None = None) -> None:
+    def __init__(
+        self, destination: Path, *, max_bytes: int | None = None, keep: Filter | None = None
+    ) -> None:
+        self._keep = keep
         self._destination = destination
         self._tree = _Tree(Path(os.path.realpath(destination)))
         self._max_bytes = max_bytes
@@ -155,7 +159,16 @@ class Unpacker:
             if self._max_bytes is not None and self._total_bytes > self._max_bytes:
                 raise too_large(self._max_bytes)
             self._content_left, self._padding_left = member.size, -member.size % BLOCK
+        self._require_wanted(member)
         self._tree.add(member)
+
+    def _require_wanted(self, member: tarfile.TarInfo) -> None:
+        if not (self._keep and _relative(member.name)):
+            return
+        parts = [part for part in member.name.split("/") if part not in ("", ".")]
+        for count in range(1, len(parts) + 1):
+            if self._keep("/".join(parts[:count]), count < len(parts) or member.isdir()) is Choice.SKIP:
+                raise GuestError(f"the archive holds {printable(member.name)}, which was excluded")
 
 
 def too_large(max_bytes: int) -> GuestError:

@@ -1,7 +1,8 @@
 """Files and archives as HTTP replies. They go at the client's pace, so they cost the server no memory."""
 
+import json
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, suppress
 
 from starlette.requests import ClientDisconnect
@@ -12,6 +13,7 @@ from space.dataplane.disconnect import abort_response, while_connected
 from space.guest.protocol import MAX_INLINE_BYTES
 from space.model.errors import InvalidRequest, SpaceError
 from space.rpc.agent.files import FilesClient
+from space.rpc.agent.replies import FileEntry
 
 Opened = tuple[int, dict[str, str], AsyncIterator[bytes]]
 """A status, headers and a body."""
@@ -96,9 +98,33 @@ async def file(
 
 
 @asynccontextmanager
-async def archive(files: FilesClient, path: str) -> AsyncIterator[Opened]:
-    async with files.pack(path) as parts:
+async def archive(
+    files: FilesClient, path: str, exclude: Sequence[str] = (), gitignore: bool = False
+) -> AsyncIterator[Opened]:
+    async with files.pack(path, exclude=exclude, gitignore=gitignore) as parts:
         yield 200, {"content-type": "application/x-tar"}, parts
+
+
+@asynccontextmanager
+async def whole_listing(
+    files: FilesClient, path: str, depth: int, to_json: Callable[[FileEntry], object], key: str | None = None
+) -> AsyncIterator[Opened]:
+    """Opens every page of a listing as one JSON array, or as an object that has the array under `key`."""
+    start, end = (f'{{"{key}":[', "]}") if key else ("[", "]")
+    first = await files.list_directory(path, depth)
+
+    def encode(entries: list[FileEntry]) -> str:
+        return json.dumps(list(map(to_json, entries)))[1:-1]
+
+    async def parts() -> AsyncIterator[bytes]:
+        page = first
+        yield (start + encode(page.entries)).encode()
+        while page.after:
+            if (page := await files.list_directory(path, depth, page.after)).entries:
+                yield f",{encode(page.entries)}".encode()
+        yield end.encode()
+
+    yield 200, {"content-type": "application/json"}, parts()
 
 
 async def whole_if_small(

@@ -36,6 +36,15 @@ def find_account(user: str, etc: Path = Path("/etc")) -> Account:
     return account._replace(gid=int(number), groups=[int(number)])
 
 
+def expand_home(path: str, home: str, etc: Path = Path("/etc")) -> str:
+    """Expands a leading `~` or `~NAME`. As in a shell, it stays if there is no such user."""
+    first, slash, rest = path.partition("/")
+    if not first.startswith("~"):
+        return path
+    homes = {f"~{row[0]}": row[5] or "/" for row in reversed(_rows(etc / "passwd", columns=7))} | {"~": home}
+    return (homes[first].rstrip("/") + slash + rest or "/") if first in homes else path
+
+
 def names_by_id(table: str) -> dict[str, str]:
     """Maps ids to names. The table is `passwd` or `group`."""
     rows = _rows(Path("/etc", table), columns=7 if table == "passwd" else 4)

@@ -5,6 +5,7 @@ sends that name to every agent, so it never has to ask for the version.
 """
 
 import posixpath
+import re
 
 from space.guest.protocol import FileOp, Message
 
@@ -28,6 +29,13 @@ _IGNORED_OPTIONS = {
     "put_directory": ["owner"],
     "unpack": ["parents_mode", "is_layer"],
 }
+_OPTIONS_OF_VERSION_3 = {FileOp.LIST: ["after"], FileOp.PACK: ["exclude", "gitignore"]}
+
+
+def names_home(arguments: Message) -> bool:
+    """Whether a path may start at a home directory, which an older agent would take for one named `~`."""
+    paths = (arguments.get(name, "") for name in ("path", "new_path"))
+    return not arguments["is_privileged"] and any(re.match(r"~[\w.-]*(/|$)", path) for path in paths)
 
 
 def file_request(op: FileOp, arguments: Message) -> Message:
@@ -35,6 +43,8 @@ def file_request(op: FileOp, arguments: Message) -> Message:
     request = arguments | {"call": name}
     if any(map(arguments.get, _IGNORED_OPTIONS.get(name, []))):
         request["version"] = 2
+    if any(map(arguments.get, _OPTIONS_OF_VERSION_3.get(op, []))) or names_home(arguments):
+        request["version"] = 3
     if name == "put":  # With `is_atomic`, version 1 would replace even a file under /proc or /sys.
         path = posixpath.normpath(posixpath.join(arguments["cwd"] or "", arguments["path"]))
         is_kernel_file = path.startswith("/") and path.lstrip("/").startswith(("proc/", "sys/"))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from space import __version__
 from space.client.sandboxes import ON_WARNING
-from space.mcp import code, commands, files, lifecycle, processes
+from space.mcp import code, commands, file_tools, files, lifecycle, processes
 from space.mcp.config import ServerConfig
 from space.mcp.tool import Tool, reply
 from space.mcp.workspace import Workspace
@@ -31,7 +31,10 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
         *code.tools(config),
         files.READ,
         files.WRITE,
+        file_tools.EDIT,
         files.LIST,
+        file_tools.GLOB,
+        file_tools.GREP,
         *lifecycle.tools(config),
     ]
     tools = {tool.name: tool for tool in offered}

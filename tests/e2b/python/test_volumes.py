@@ -104,6 +104,8 @@ def test_one_sandbox_at_a_time_mounts_a_volume(volume, create):
     writer = create(volume_mounts={"/mnt/data": volume})
     assert writer.get_info().volume_mounts == [{"name": volume.name, "path": "/mnt/data"}]
     assert sh(writer, "cat before; printf guest >written; ln -s written link", cwd="/mnt/data") == "stored"
+    volume.write_file(odd := '/odd/50%10off "é"\n', "odd")
+    sh(writer, "ln odd/50* odd/hard; mkfifo odd/pipe; touch odd/$'\\xff'", cwd="/mnt/data")
     with pytest.raises(e2b.SandboxException, match="409"):
         Sandbox.create(volume_mounts={"/mnt/data": volume})
 
@@ -116,5 +118,11 @@ def test_one_sandbox_at_a_time_mounts_a_volume(volume, create):
     writer.kill()
     following = create(volume_mounts={"/home/user/elsewhere": volume.name})
     assert sh(following, "cd elsewhere; cat before link live") == "storedguestapi"
+    assert sh(following, "stat -c '%h %F' elsewhere/odd/{hard,pipe}").split("\n")[:2] == [
+        "2 regular file",
+        "1 fifo",
+    ]
     following.kill()
-    assert [entry.name for entry in volume.list("/")] == ["before", "link", "live", "written"]
+    assert [entry.name for entry in volume.list("/odd")] == [odd[5:], "hard", "pipe", "\ufffd"]
+    assert volume.read_file(odd) == "odd"
+    assert [entry.name for entry in volume.list("/")] == ["before", "link", "live", "odd", "written"]

@@ -8,6 +8,12 @@ from space.model.runtimes import Isolation
 
 # What repeats an operation many times, or moves much data, takes minutes under emulation.
 _REPETITIVE = {
+    "test_a_pattern_that_would_fill_the_memory_costs_only_its_file",
+    "test_a_repeated_edit_is_applied_once_also_in_a_fork_and_after_a_restart",
+    "test_edits_and_a_stuck_search_go_on_through_a_fork",
+    "test_edits_at_once_lose_nothing",
+    "test_each_refusal_of_a_file_tool_names_its_cause",
+    "test_a_search_passes_over_what_would_hang_it_and_names_what_it_cannot_read",
     "test_a_counter_and_unsynced_files_come_through_twenty_rounds",
     "test_a_cut_write_leaves_the_old_file_whoever_owns_it",
     "test_a_fork_bomb_costs_only_its_own_command",

@@ -18,6 +18,7 @@ _VERB_AFTER_SLASH = re.compile(
     r"(/v1/sandboxes/[^/]+(?:/(?:background-)?processes/[^/]+|/ports/[^/]+|/files)?"
     r"|/v1/(?:volumes|template-builds|nodes)/[^/]+)"
     r"/(attach|kill|signal|pause|suspend|wake|resume|restore|stop|start|fork|checkpoint|rollback|set_timeout"
+    r"|read_lines|glob|grep|edit"
     r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
 )
 _STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")

@@ -19,6 +19,8 @@ from space.api.schemas.fields import UserName, guest_path, reject_misspelt_query
 from space.api.schemas.files import Entry
 from space.api.schemas.responses import Ok
 from space.dataplane import transfers
+from space.guest.file_limits import MAX_PATTERNS
+from space.guest.protocol import from_wire
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.model.tenancy import Role
@@ -77,15 +79,15 @@ Files = Annotated[SandboxFiles, construct(SandboxFiles)]
 @router.post(f"{_FILES}:stat", response_model=bodies.Described, openapi_extra=INCUBATING)
 async def stat_file(sandbox: Files, body: bodies.Stat) -> Response:
     """Get the attributes of a path. A symbolic link is not followed."""
-    return _json_response(entry=Entry.of(await (await sandbox.open(body.user)).stat(body.path)))
+    return json_response(entry=Entry.of(await (await sandbox.open(body.user)).stat(body.path)))
 
 
 @router.post(f"{_FILES}:list", response_model=bodies.Listed, openapi_extra=INCUBATING)
 async def list_files(sandbox: Files, body: bodies.List) -> Response:
-    """List a directory by name. Each subdirectory is followed by its entries, down to `depth`."""
+    """List a directory by name, in pages. Each subdirectory is followed by its entries, down to `depth`."""
     files = await sandbox.open(body.user, is_passive=body.passive)
-    found = await files.list_directory(body.path, body.depth)
-    return _json_response(entries=list(map(Entry.of, found)))
+    page = await files.list_directory(body.path, body.depth, body.after(), body.limit)
+    return json_response(entries=list(map(Entry.of, page.entries)), next_cursor=bodies.cursor_of(page.after))
 
 
 @router.post(f"{_FILES}:read", **_DOWNLOAD)
@@ -178,16 +180,24 @@ async def upload_file(
     with sandbox.streaming():
         content = await transfers.whole_if_small(request.stream(), request.headers)
         written = await files.write(path, content, append=append, parents=parents, mode=bits)
-    return _json_response(entry=Entry.of(written))
+    return json_response(entry=Entry.of(written))
 
 
 @router.get(f"{_FILES}/archive", **_DOWNLOAD)
 async def download_archive(
-    request: Request, sandbox: Files, path: PathInQuery, user: UserInQuery = None
+    request: Request,
+    sandbox: Files,
+    path: PathInQuery,
+    user: UserInQuery = None,
+    exclude: Annotated[
+        list[str] | None,
+        Query(max_length=MAX_PATTERNS, description="Patterns as in `.gitignore`, relative to `path`."),
+    ] = None,
+    gitignore: Annotated[bool, Query(description="Leave out what git's ignore files name.")] = False,
 ) -> Response:
     """Download a directory as a tar. The guest creates it, so treat it as untrusted."""
-    path = _exact_path(request)
-    return sandbox.download(transfers.archive(await sandbox.open(user), path))
+    path, exclude = _exact_path(request, "exclude", "gitignore"), _exact_values(request, "exclude")
+    return sandbox.download(transfers.archive(await sandbox.open(user), path, exclude, gitignore))
 
 
 @router.put(f"{_FILES}/archive", openapi_extra=_UPLOAD)
@@ -201,16 +211,20 @@ async def upload_archive(request: Request, sandbox: Files, path: PathInQuery, us
 
 
 def _exact_path(request: Request, *others: str) -> str:
-    """Reads `path` from the raw query, since Starlette would replace bytes that are not UTF-8."""
     reject_misspelt_query(request, "path", "user", *others, username="user")
-    query = dict(parse_qsl(request.scope["query_string"].decode("latin-1"), True, encoding="latin-1"))
+    return _exact_values(request, "path")[-1]
+
+
+def _exact_values(request: Request, name: str) -> list[str]:
+    """Reads paths from the raw query, since Starlette would replace bytes that are not UTF-8."""
+    query = parse_qsl(request.scope["query_string"].decode("latin-1"), True, encoding="latin-1")
     try:
-        return guest_path(query.get("path", "").encode("latin-1").decode(errors="surrogateescape"))
+        return [guest_path(from_wire(value)) for key, value in query if key == name]
     except ValueError as error:
-        raise InvalidRequest(f"path: {error}", field="path") from None
+        raise InvalidRequest(f"{name}: {error}", field=name) from None
 
 
-def _json_response(**fields: object) -> Response:
+def json_response(**fields: object) -> Response:
     """Encodes the response by hand, since pydantic refuses the lone surrogates in some file names."""
 
     def encode(value: Entry | datetime) -> object:

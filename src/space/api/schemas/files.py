@@ -1,18 +1,23 @@
 """Request and response bodies for a sandbox's files."""
 
 import posixpath
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from binascii import a2b_base64
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from space.api.schemas.fields import PASSIVE, Body, GuestPath, UserName
+from space.api.schemas.fields import PASSIVE, Body, GuestPath, UserName, guest_path
+from space.guest.protocol import MAX_LISTED_FILES
 from space.model import limits
 from space.model.errors import InvalidRequest
 from space.rpc.agent import replies
 
 _MAX_TIMESTAMP = 2**35
+_CURSOR_PREFIX = "fc1_"
+_MAX_CURSOR_CHARS = 2 * limits.MAX_PATH_BYTES
 
 
 class FileRequest(Body):
@@ -30,6 +35,23 @@ class List(Stat):
 
     depth: int = Field(1, ge=1, le=limits.MAX_LIST_DEPTH)
     passive: bool = Field(False, description=PASSIVE)
+    limit: int = Field(MAX_LISTED_FILES, ge=1, le=MAX_LISTED_FILES)
+    cursor: str | None = Field(None, max_length=_MAX_CURSOR_CHARS, description="A page's `next_cursor`.")
+
+    def after(self) -> str | None:
+        if self.cursor is None:
+            return None
+        with suppress(ValueError):
+            name = urlsafe_b64decode(self.cursor.removeprefix(_CURSOR_PREFIX)).decode(
+                errors="surrogateescape"
+            )
+            if cursor_of(name) == self.cursor and not {"", ".", ".."} & {*name.split("/")}:
+                return guest_path(name)
+        raise InvalidRequest("the cursor did not come from a listing", field="cursor")
+
+
+def cursor_of(after: str | None) -> str | None:
+    return after and _CURSOR_PREFIX + urlsafe_b64encode(after.encode(errors="surrogateescape")).decode()
 
 
 class Read(Stat):
@@ -104,6 +126,7 @@ class Described(BaseModel):
 
 class Listed(BaseModel):
     entries: list[Entry]
+    next_cursor: str | None = Field(description="Set if there are more entries.")
 
 
 class Written(BaseModel):

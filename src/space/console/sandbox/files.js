@@ -16,6 +16,7 @@ import { whileRunning } from "./asleep.js";
 const PREVIEW_BYTES = 256 * 1024;
 // A download passes through the page's memory.
 const MAX_DOWNLOAD_BYTES = 256 * MIB;
+const MAX_ENTRIES = 100000;
 
 export function filesTab(box, signal) {
   if (!can("member")) return card(membersOnly("Reading files"));
@@ -24,14 +25,24 @@ export function filesTab(box, signal) {
 
   /** Where commands start, which only the paths in a listing tell. */
   async function startingDirectory() {
-    const { entries } = await ask("list", { path: ".", passive: true }).catch(() => ({ entries: [] }));
+    const { entries } = await ask("list", { path: ".", passive: true, limit: 1 }).catch(() => ({
+      entries: [],
+    }));
     return (box.directory = entries.length ? parentOf(entries[0].path) : "/");
   }
 
   async function load() {
     const path = box.directory ?? (await startingDirectory());
     try {
-      const { entries } = await ask("list", { path, passive: true });
+      const entries = [];
+      let cursor = null;
+      do {
+        if (entries.length >= MAX_ENTRIES)
+          return { path, problem: `It has more than ${MAX_ENTRIES} entries. Use space file ls.` };
+        const page = await ask("list", { path, passive: true, cursor });
+        entries.push(...page.entries);
+        cursor = page.next_cursor;
+      } while (cursor);
       return { path, entries: entries.sort((a, b) => b.leads_to_directory - a.leads_to_directory) };
     } catch (error) {
       if (!error.status || error.status >= 500) throw error;

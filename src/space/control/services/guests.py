@@ -146,7 +146,12 @@ class GuestService(Service):
         """Returns the sandbox's files as a command of that user would see them."""
         source = None if is_passive else ActivitySource.ACCESS
         template = await self.manifest(await self.wait_running(sandbox, source))
-        return FilesClient(self.agent(sandbox.id), user or template.user, template.cwd)
+
+        def find_home() -> str | None:
+            home = (template.env | self.variables(sandbox)).get("HOME", "")
+            return home if home.startswith("/") else None
+
+        return FilesClient(self.agent(sandbox.id), user or template.user, template.cwd, find_home=find_home)
 
     async def usage(self, sandbox: SandboxRecord) -> list[Sample]:
         """Returns the guest's resource samples, without waking it. One that does not run has none."""

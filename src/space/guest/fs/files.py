@@ -7,7 +7,6 @@ import errno
 import os
 import stat
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from space.guest.accounts import find_account
@@ -24,7 +23,7 @@ from space.guest.fs.writing import (
     sync_path,
     temporary_name,
 )
-from space.guest.protocol import MAX_LISTED_FILES, OK, CallError, FileOp, Message
+from space.guest.protocol import OK, CallError, FileOp, Message
 
 _MAX_UNSIZED_BYTES = 64 * 1024 * 1024
 
@@ -32,27 +31,6 @@ _MAX_UNSIZED_BYTES = 64 * 1024 * 1024
 @handles(FileOp.STAT)
 def stat_path(host: HostConnection, path: str, with_details: bool, **_: object) -> Message:
     return describe(Path(path).absolute(), with_details)
-
-
-@handles(FileOp.LIST)
-def list_directory(host: HostConnection, path: str, depth: int, with_details: bool, **_: object) -> Message:
-    entries: list[Message] = []
-
-    def add(directory: Path, levels: int) -> None:
-        with os.scandir(directory) as found:  # Reading all of a huge one would fill the guest's memory.
-            names = sorted(entry.name for entry in islice(found, MAX_LISTED_FILES + 1))
-        for name in names:
-            if max(len(entries) + 1, len(names)) > MAX_LISTED_FILES:
-                raise CallError("invalid_request", f"there are more than {MAX_LISTED_FILES} entries to list")
-            with suppress(FileNotFoundError, PermissionError):
-                entries.append(entry := describe(directory / name, with_details))
-                if levels > 1 and entry["file_type"] == "directory":
-                    add(directory / name, levels - 1)
-
-    with host.heartbeats():
-        add(Path(path).absolute(), depth)
-    host.queue(*entries)
-    return OK
 
 
 @handles(FileOp.READ)

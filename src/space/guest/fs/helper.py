@@ -16,11 +16,12 @@ import sys
 from itertools import pairwise
 from typing import NoReturn
 
-from space.guest.accounts import find_account
-from space.guest.fs import entries, files  # noqa: F401 - The second registers its handlers.
+from space.guest.accounts import expand_home, find_account
+from space.guest.fs import entries, files, listing  # noqa: F401 - They register their handlers.
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.registry import load_handler
 from space.guest.kernels.interface import Group
+from space.guest.patterns.wildcards import PatternError
 from space.guest.process.spawn import working_directory
 from space.guest.protocol import MAX_INLINE_BYTES, CallError, FileOp, Message, decode_inline
 
@@ -35,7 +36,11 @@ _REPEATABLE = {
     FileOp.STAT,
     FileOp.LIST,
     FileOp.READ,
+    FileOp.READ_LINES,
+    FileOp.GLOB,
+    FileOp.GREP,
     FileOp.WRITE,
+    FileOp.EDIT,
     FileOp.MAKE_DIRECTORY,
     FileOp.REMOVE,
     FileOp.RENAME,
@@ -124,6 +129,8 @@ def _handle(request: Message, host: HostConnection) -> Message:
         account = find_account(request["user"])
         request["new_owner"] = (account.uid, account.gid) if request["is_privileged"] else None
         if not request["is_privileged"]:
+            for name in {"path", "new_path"} & request.keys():
+                request[name] = expand_home(request[name], request.get("home") or account.home)
             os.setgroups(account.groups)
             os.setgid(account.gid)
             # A write may also need root for a moment, to replace a file that the user could only change.
@@ -135,6 +142,8 @@ def _handle(request: Message, host: HostConnection) -> Message:
         return handler(host, **request)
     except CallError as error:
         return error.reply
+    except PatternError as error:
+        return CallError("invalid_request", str(error), field="exclude").reply
     except ConnectionError:
         raise
     except OSError as error:

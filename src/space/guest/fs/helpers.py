@@ -10,10 +10,10 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from space.guest.fs import helper
+from space.guest.fs import helper, journal
 from space.guest.kernels.interface import GuestKernel
 from space.guest.process.spawn import Spawner
-from space.guest.protocol import CallError, Message
+from space.guest.protocol import CallError, FileOp, Message
 
 MAX_FILE_CALLS = 128
 MAX_IDLE_HELPERS = 4
@@ -108,6 +108,8 @@ class FileHelpers:
         if sum(not each.call.done() for each in self._by_pid.values()) >= MAX_FILE_CALLS:
             raise CallError("rate_limited", f"the sandbox already has {MAX_FILE_CALLS} transfers and watches")
         self._kernel.expect_work()
+        if request["call"] == FileOp.EDIT:
+            journal.prepare()
         request = request | {"writes_in_order": self._kernel.writes_in_order}
         if helper.is_repeatable(request) and len(sent := json.dumps(request)) <= helper.MAX_REQUEST_BYTES:
             for idle in self._idle():

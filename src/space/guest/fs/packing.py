@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from decimal import Decimal
 from functools import cache
@@ -18,6 +18,7 @@ from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.members import ATTRIBUTE, SOCKET
 from space.guest.fs.registry import handles
 from space.guest.fs.writing import TEMPORARY_NAME
+from space.guest.patterns.exclusions import Exclusions
 from space.guest.protocol import MAX_DATA_BYTES, OK, CallError, FileOp, Message
 
 PORTABLE_ATTRIBUTES = ("user.", "security.capability")
@@ -35,7 +36,15 @@ _MAX_SPANS = 400_000  # Their list must fit in a header.
 
 
 @handles(FileOp.PACK)
-def pack(host: HostConnection, path: str, as_template: bool, is_exact: bool, **_: object) -> Message:
+def pack(
+    host: HostConnection,
+    path: str,
+    as_template: bool,
+    is_exact: bool,
+    exclude: Sequence[str] = (),
+    gitignore: bool = False,
+    **_: object,
+) -> Message:
     """A directory is `.` and what it holds; anything else has its own name.
 
     The system's mounts below are left empty, and in a template or with `is_exact` so are all others.
@@ -45,10 +54,11 @@ def pack(host: HostConnection, path: str, as_template: bool, is_exact: bool, **_
     real = top.resolve(strict=True)
     # A template has nothing of the sandbox that it was saved from.
     rewritten = trust.original_files() if as_template else {}
+    exclusions = Exclusions(real, exclude, gitignore) if exclude or gitignore else None
     host.reply(OK)
     packer = _Packer(host, is_exact, keeps_fractions=not as_template)
     enters_mounts = not (as_template or is_exact)
-    for found, name in walk(real, enters_mounts) if real.is_dir() else [(real, top.name)]:
+    for found, name in walk(real, enters_mounts, exclusions) if real.is_dir() else [(real, top.name)]:
         if found not in rewritten or rewritten[found] is not None:
             with suppress(FileNotFoundError):
                 packer.add(found, name, rewritten.get(found))
@@ -56,7 +66,9 @@ def pack(host: HostConnection, path: str, as_template: bool, is_exact: bool, **_
     return OK
 
 
-def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
+def walk(
+    top: Path, enters_mounts: bool = False, exclusions: Exclusions | None = None
+) -> Iterator[tuple[Path, str]]:
     """Yields each path and its name in an archive. Skips the temporary files of unfinished writes."""
     points = (mounts.system_points() if enters_mounts else mounts.points()) - {top}
 
@@ -72,7 +84,8 @@ def walk(top: Path, enters_mounts: bool = False) -> Iterator[tuple[Path, str]]:
                             directories.add(entry.name)
                 names.sort()
                 for name in names:
-                    if not TEMPORARY_NAME.fullmatch(name):
+                    is_excluded = exclusions and exclusions.excludes(prefix + name, name in directories)
+                    if not (is_excluded or TEMPORARY_NAME.fullmatch(name)):
                         yield shorten(directory / name), prefix + name, name in directories
 
     yield top, "."

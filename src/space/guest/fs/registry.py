@@ -15,6 +15,9 @@ H = TypeVar("H", bound=Handler)
 _HANDLERS: dict[FileOp, Handler] = {}
 # Only a helper imports these: whatever the agent holds makes every fork slower.
 _LAZY_MODULES = {
+    FileOp.EDIT: "editing",
+    FileOp.READ_LINES: "lines",
+    **dict.fromkeys((FileOp.GLOB, FileOp.GREP), "search"),
     FileOp.PACK: "packing",
     FileOp.UNPACK: "archives",
     **dict.fromkeys((FileOp.WATCH, FileOp.POLLED_WATCH), "watch"),

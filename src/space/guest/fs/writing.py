@@ -43,6 +43,8 @@ class WriteTarget:
         self._directory = directory
         self._privileges: Callable[[], AbstractContextManager[None]] = nullcontext
         self.old: OldFile | None = None
+        self.is_replaced = False
+        """Whether the old content is gone, even if an error followed."""
 
     def open_old(self) -> None:
         """Opens the old file for writing, since a rename would not check that permission."""
@@ -54,30 +56,41 @@ class WriteTarget:
             self.old = OldFile(status := os.fstat(fd), _inherited_attributes(fd))
         is_own = status.st_uid == os.getuid() and status.st_gid in (os.getgid(), *os.getgroups())
         if os.getuid() and not (is_own and os.access(".", os.W_OK, dir_fd=self._directory)):
-            self._privileges = _as_root  # The user may change the file, but could not create an equal one.
+            self._privileges = as_root  # The user may change the file, but could not create an equal one.
 
     def replace(self, host: HostConnection, finish: Finish, writes_in_order: bool = False) -> None:
+        self.replace_with(host.parts(), finish, writes_in_order)
+
+    def replace_with(
+        self,
+        parts: Iterable[bytes | memoryview],
+        finish: Finish = lambda _: None,
+        writes_in_order: bool = False,
+        before_rename: Callable[[], None] = lambda: None,
+    ) -> None:
         """Replaces the file atomically. It keeps its mode, its attributes and, by default, its owner.
 
         With `writes_in_order`, the directory's sync covers the data too. A large file is synced first even
         so, or every other change to the disk would wait for its data.
         """
         with self._open_temporary() as (name, file):
-            for part in host.parts():
-                file.write(part)
+            file.writelines(parts)
             file.flush()
             with self._privileges():
                 self._inherit(file.fileno())
             finish(file.fileno())
             if not writes_in_order or file.tell() > MAX_INLINE_BYTES:
                 os.fsync(file.fileno())
+            before_rename()
             try:
                 with self._privileges():
                     os.replace(name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
+                self.is_replaced = True
                 self._write_in_place(_read_parts(file), finish)  # It is a mount point.
+            self.is_replaced = True
         sync_path(".", self._directory)
 
     def append(self, host: HostConnection, finish: Finish) -> None:
@@ -219,7 +232,7 @@ def require_regular(path: object, status: os.stat_result) -> None:
 
 
 @contextmanager
-def _as_root() -> Iterator[None]:
+def as_root() -> Iterator[None]:
     os.seteuid(0)
     try:
         yield

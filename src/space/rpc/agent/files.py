@@ -2,10 +2,10 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from space.guest import compat
 from space.guest.protocol import (
@@ -27,6 +27,7 @@ from space.rpc.agent.replies import (
     FileChange,
     FileEntry,
     KeepAlive,
+    MoreEntries,
     Ok,
     Shadowed,
     VolumeDigest,
@@ -37,6 +38,12 @@ from space.tasks import as_stream
 T = TypeVar("T")
 
 _MAX_POLLED_CHANGES = MAX_POLLED_BYTES // 32  # No change takes fewer bytes.
+
+
+class ListedPage(NamedTuple):
+    entries: list[FileEntry]
+    after: str | None
+    """What to pass for the next page, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +59,25 @@ class FilesClient:
     """Every entry is a `DetailedEntry`, and `make_directory` and `rename` return one too."""
     root: str | None = None
     """A directory that a privileged call is confined to, by chroot."""
+    find_home: Callable[[], str | None] = lambda: None
+    """Returns what `~` stands for, if that is not the user's own home. A privileged call has no `~`."""
 
     async def stat(self, path: str) -> FileEntry:
-        async with self._open(FileOp.STAT, path=path) as call:
+        async with self.open_call(FileOp.STAT, path=path) as call:
             return await call.expect(FileEntry)
 
-    async def list_directory(self, path: str, depth: int) -> list[FileEntry]:
-        async with self._open(FileOp.LIST, path=path, depth=depth) as call:
-            return await call.gather(FileEntry, MAX_LISTED_FILES)
+    async def list_directory(
+        self, path: str, depth: int, after: str | None = None, limit: int = MAX_LISTED_FILES
+    ) -> ListedPage:
+        """An agent before version 3 has no pages. It lists everything, or refuses to."""
+        async with self.open_call(FileOp.LIST, path=path, depth=depth, after=after, limit=limit) as call:
+            replies = await call.gather(object, MAX_LISTED_FILES + 1)
+        entries = [reply for reply in replies[:MAX_LISTED_FILES] if isinstance(reply, FileEntry)]
+        if len(entries) == len(replies):
+            return ListedPage(entries, None)
+        if not (entries and len(entries) == len(replies) - 1 and isinstance(replies[-1], MoreEntries)):
+            raise unexpected_reply()
+        return ListedPage(entries, replies[-1].after)
 
     @asynccontextmanager
     async def read(
@@ -75,7 +93,7 @@ class FilesClient:
             if left:
                 raise unexpected_reply()
 
-        async with self._open(FileOp.READ, path=path, offset=offset, length=length) as call:
+        async with self.open_call(FileOp.READ, path=path, offset=offset, length=length) as call:
             content = await call.expect(ContentHeader)
             if length is not None and content.length > length:
                 raise unexpected_reply()
@@ -102,7 +120,7 @@ class FilesClient:
             if isinstance(content, bytes) and len(content) <= MAX_INLINE_BYTES
             else None
         )
-        async with self._open(
+        async with self.open_call(
             FileOp.WRITE,
             path=path,
             content=inline,
@@ -141,10 +159,23 @@ class FilesClient:
 
     @asynccontextmanager
     async def pack(
-        self, path: str, *, as_template: bool = False, is_exact: bool = False
+        self,
+        path: str,
+        *,
+        as_template: bool = False,
+        is_exact: bool = False,
+        exclude: Sequence[str] = (),
+        gitignore: bool = False,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Yields a tar. With `is_exact`, a version 2 agent adds devices, sockets and every attribute."""
-        async with self._open(FileOp.PACK, path=path, as_template=as_template, is_exact=is_exact) as call:
+        async with self.open_call(
+            FileOp.PACK,
+            path=path,
+            as_template=as_template,
+            is_exact=is_exact,
+            exclude=exclude,
+            gitignore=gitignore,
+        ) as call:
             await call.expect(Ok)
             yield call.download()
 
@@ -165,7 +196,7 @@ class FilesClient:
 
         With `is_layer` it follows no symbolic link, and replaces whatever is in its way.
         """
-        async with self._open(
+        async with self.open_call(
             FileOp.UNPACK,
             path=path,
             keeps_owners=keeps_owners,
@@ -192,7 +223,7 @@ class FilesClient:
                 yield reply
                 await asyncio.sleep(0.01 if isinstance(reply, KeepAlive) else 0)
 
-        async with self._open(
+        async with self.open_call(
             FileOp.WATCH, path=path, recursive=recursive, with_entries=with_entries
         ) as call:
             await call.wait_for(Ok)
@@ -246,7 +277,7 @@ class FilesClient:
         return None
 
     async def _call(self, op: FileOp, reply: type[T], /, **arguments: object) -> T:
-        async with self._open(op, **arguments) as call:
+        async with self.open_call(op, **arguments) as call:
             return await call.wait_for(reply)
 
     async def _call_watcher(
@@ -254,8 +285,11 @@ class FilesClient:
     ) -> T:
         return await self.agent.call_with_retry(op, read, **self._options(), **arguments)
 
-    def _open(self, op: FileOp, /, **arguments: object) -> AbstractAsyncContextManager[CallStream]:
-        return self.agent.open_resumable(compat.file_request(op, self._options() | arguments))
+    def open_call(self, op: FileOp, /, **arguments: object) -> AbstractAsyncContextManager[CallStream]:
+        request = self._options() | arguments
+        if compat.names_home(request):
+            request["home"] = self.find_home()
+        return self.agent.open_resumable(compat.file_request(op, request))
 
     def _options(self) -> Message:
         return {

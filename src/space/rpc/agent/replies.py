@@ -4,6 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from space.guest.file_limits import MAX_SHOWN_CHARS
 from space.guest.protocol import (
     MAX_ATTRIBUTE_BYTES,
     MAX_NOTE_CHARS,
@@ -17,6 +18,7 @@ from space.model.ids import UUID_PATTERN, IdKind
 
 _MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
 _MAX_EVENT_ID = 2**63 - 1
+_FILE_REASONS = "binary|too_large|no_match|multiple_matches|changed|outcome_unknown"
 _MAX_COMMAND_CHARS = 4200  # The agent cuts one after 4096, and marks the cut.
 
 Pid = Annotated[int, Field(ge=1, lt=2**31)]
@@ -50,9 +52,9 @@ class ErrorReply(_Reply):
     type: Literal["error"]
     code: str
     message: str
-    field: Literal["cwd", "user"] | None
-    reason: str | None = Field(None, pattern="^E[A-Z0-9]{1,20}$")
-    """The name of an errno."""
+    field: Literal["cwd", "user", "pattern", "glob", "exclude", "encoding"] | None
+    reason: str | None = Field(None, pattern=f"^(E[A-Z0-9]{{1,20}}|{_FILE_REASONS})$")
+    """The name of an errno, or why a file's content is unfit."""
 
 
 class Started(_Reply):
@@ -197,6 +199,57 @@ class ContentHeader(_Reply):
     version: str = Field(pattern="^[0-9a-f-]{1,80}$")
 
 
+class MoreEntries(_Reply):
+    """Ends a page of a listing that goes on."""
+
+    type: Literal["more"]
+    after: FileName
+
+
+class Edited(_Reply):
+    type: Literal["edited"]
+    path: FileName
+    replacements: Size
+
+
+class LinesHeader(_Reply):
+    """Comes before the lines, which are data."""
+
+    type: Literal["lines"]
+    total_lines: Size | None
+    has_more: bool
+    is_truncated: bool
+    is_cut: bool
+
+
+class FoundLine(_Reply):
+    type: Literal["line"]
+    path: FileName
+    line_number: Size
+    text: str = Field(max_length=MAX_SHOWN_CHARS)
+    is_match: bool
+    is_cut: bool
+
+
+class SkippedPath(_Reply):
+    type: Literal["skipped"]
+    path: FileName
+    reason: str = Field(max_length=2000)
+
+
+class Omissions(_Reply):
+    type: Literal["omissions"]
+    skipped: Size
+    binary_files: Size
+
+
+class Stopped(_Reply):
+    """A search has ended early."""
+
+    type: Literal["stopped"]
+    reason: Literal["limit", "size", "timeout", "memory", "killed"]
+
+
 class FileChange(_Reply):
     type: Literal["change"]
     kind: Literal["created", "modified", "removed", "renamed", "chmod", "overflow"]
@@ -246,6 +299,13 @@ Message = (
     | DetailedEntry
     | Sample
     | ContentHeader
+    | MoreEntries
+    | Edited
+    | LinesHeader
+    | FoundLine
+    | SkippedPath
+    | Omissions
+    | Stopped
     | FileChange
     | VolumeState
     | VolumeDigest

@@ -13,6 +13,7 @@ from space.api.e2b.envd.auth import Envd, EnvdRequest, envd_router
 from space.api.e2b.envd.connect import Message
 from space.api.e2b.management.routing import Json
 from space.api.schemas.fields import text_up_to
+from space.dataplane import transfers
 from space.model import limits
 from space.model.errors import InvalidRequest, NotFound, OperationFailed
 from space.rpc.agent.replies import FileChange
@@ -63,10 +64,10 @@ async def stat(envd: Envd, body: PathRequest) -> Json:
 
 
 @router.post("/ListDir")
-async def list_directory(envd: Envd, body: ListDirRequest) -> Json:
+async def list_directory(envd: Envd, body: ListDirRequest) -> Response:
     depth = min(body.depth or 1, limits.MAX_LIST_DEPTH)
-    listed = await envd.files.list_directory(envd.path(body.path), depth)
-    return {"entries": list(map(entries.to_json, listed))}
+    listing = transfers.whole_listing(envd.files, envd.path(body.path), depth, entries.to_json, "entries")
+    return transfers.DownloadResponse(listing, envd.guests.streaming(envd.sandbox.id), {})
 
 
 @router.post("/MakeDir")

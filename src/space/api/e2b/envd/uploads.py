@@ -39,11 +39,15 @@ async def files_in(request: Request) -> AsyncIterator[File]:
 
 
 def _filename(head: str, user_agent: str) -> str | None:
-    """Returns the whole filename, since it is a path. Browsers and JavaScript do not escape a backslash."""
-    if not (match := re.search(r'(?i)[; ]filename="([^"]*)"', head)):
+    """Returns the whole filename, since it is a path.
+
+    No client escapes a percent sign, so only the three escapes of the HTML standard are taken as such.
+    Browsers and JavaScript do not escape a backslash. Others do, and Go also puts one before a quote.
+    """
+    if not (match := re.search(r'(?i)[; ]filename="((?:\\"(?!;)|[^"])*)"', head)):
         return None
-    name = match[1] if re.search("(?i)js|mozilla|node", user_agent) else match[1].replace("\\\\", "\\")
-    return re.sub("%(22|0[0-9A-F]|1[0-9A-F])", lambda escape: chr(int(escape[1], 16)), name)
+    name = match[1] if re.search("(?i)js|mozilla|node", user_agent) else re.sub(r'\\(["\\])', r"\1", match[1])
+    return re.sub("%(22|0A|0D)", lambda escape: chr(int(escape[1], 16)), name)
 
 
 async def _decode_body(request: Request) -> AsyncIterator[bytes]:

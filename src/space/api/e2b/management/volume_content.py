@@ -100,9 +100,16 @@ async def remove(volume: Volume, path: GuestPath) -> None:
 @router.get("/dir")
 async def list_directory(
     volume: Volume, path: GuestPath, depth: Annotated[int, Query(ge=1, le=limits.MAX_LIST_DEPTH)] = 1
-) -> list[Json]:
-    async with volume.open_to_read() as files:
-        return list(map(_to_json, await files.list_directory(path, depth)))
+) -> Response:
+    @asynccontextmanager
+    async def source() -> AsyncIterator[transfers.Opened]:
+        async with (
+            volume.open_to_read() as files,
+            transfers.whole_listing(files, path, depth, _to_json) as opened,
+        ):
+            yield opened
+
+    return transfers.DownloadResponse(source(), nullcontext(), {})
 
 
 @router.post("/dir", status_code=201)
