@@ -77,6 +77,10 @@ def overriding_variable() -> str | None:
     return next(filter(os.environ.get, names), None)
 
 
+def directory() -> Path:
+    return _path().parent
+
+
 def _path() -> Path:
     # Path.home() raises for a user who has none.
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111

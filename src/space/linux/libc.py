@@ -5,16 +5,17 @@ import os
 import struct
 from pathlib import Path
 
-from space.linux.hardware import architecture
-
-CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
+CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWPID = 0x40000000, 0x20000, 0x8000000, 0x20000000
+MS_RDONLY = 1
 MS_NOSUID, MS_NODEV, MS_NOATIME, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 1024, 4096, 16384, 1 << 18
 _MNT_DETACH = 2
 # The same on every architecture. glibc has wrappers only from 2.36.
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
-_PR_SET_DUMPABLE = 4
+_ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_NOEXEC, _ATTR_NOSYMFOLLOW = 1, 2, 4, 8, 0x200000
+_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
+_CAPABILITY_VERSION_3 = 0x20080522
 _M_ARENA_MAX = -8
 _FALLOC_FL_PUNCH_HOLE_AND_KEEP_SIZE = 3
 _SYNC_FILE_RANGE_WRITE_AND_WAIT = 7
@@ -24,6 +25,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def loader() -> str:
     """The path of glibc's dynamic loader."""
+    from space.linux.hardware import architecture  # Late: a share's server must not load pydantic.
+
     return {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}[architecture()]
 
 
@@ -54,6 +57,29 @@ def bind_idmapped(point: Path, user_namespace: int) -> None:
         _check(_libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, bytes(point), _MOVE_MOUNT_F_EMPTY_PATH))
     finally:
         os.close(tree)
+
+
+def confined_tree(directory: int, *, is_read_only: bool) -> int:
+    """Returns a descriptor of a new mount of the directory alone, which is attached nowhere.
+
+    It has none of the mounts below. In it no link is followed, no device opened and nothing run.
+    """
+    flags = _OPEN_TREE_CLONE | _AT_EMPTY_PATH | os.O_CLOEXEC
+    _check(tree := _libc.syscall(_OPEN_TREE, directory, b"", flags), "open_tree")
+    limits = _ATTR_NOSUID | _ATTR_NODEV | _ATTR_NOEXEC | _ATTR_NOSYMFOLLOW | (_ATTR_RDONLY * is_read_only)
+    change = struct.pack("4Q", limits, 0, MS_PRIVATE, 0)
+    try:
+        _check(_libc.syscall(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, change, ctypes.c_size_t(len(change))))
+    except OSError:
+        os.close(tree)
+        raise
+    return int(tree)
+
+
+def drop_capabilities() -> None:
+    """Gives up every capability for good, which a change of user does not do for uid 0."""
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    _check(_libc.capset(ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), bytes(24)))
 
 
 def forbid_tracing() -> None:
