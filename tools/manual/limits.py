@@ -1,8 +1,9 @@
 """The tables of limits."""
 
 import re
+from types import ModuleType
 
-from space.guest import protocol
+from space.guest import file_limits, protocol
 from space.guest.fs import helpers, watch
 from space.guest.process import background, processes, spool
 from space.model import limits, tenancy
@@ -30,19 +31,23 @@ _IN_A_GUEST = [
     ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),
     ("Concurrent file calls and watches", f"{helpers.MAX_FILE_CALLS:,}"),
     ("Idle processes that are kept for later file calls", f"{helpers.MAX_IDLE_HELPERS:,}"),
-    ("Entries in a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
+    ("Entries in a page of a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
     ("Directories in one watch", f"{watch.MAX_DIRECTORIES:,}"),
 ]
 
 
 def render() -> str:
+    parts = [*_sections(limits), *_sections(tenancy)]
+    return blocks(*parts, "## In a guest", _table(_IN_A_GUEST), *_sections(file_limits))
+
+
+def _sections(module: ModuleType) -> list[str]:
     parts = []
-    for module in (limits, tenancy):
-        values = {name: value for name, value in vars(module).items() if type(value) is int and name != "MIB"}
-        for section in source.sections(module, set(values)):
-            rows = [(what, _quantity(name, values[name])) for name, what in section.descriptions.items()]
-            parts += [f"## {section.title}", section.introduction, _table(rows)]
-    return blocks(*parts, "## In a guest", _table(_IN_A_GUEST))
+    values = {name: value for name, value in vars(module).items() if type(value) is int and name != "MIB"}
+    for section in source.sections(module, set(values)):
+        rows = [(what, _quantity(name, values[name])) for name, what in section.descriptions.items()]
+        parts += [f"## {section.title}", section.introduction, _table(rows)]
+    return parts
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
