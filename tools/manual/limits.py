@@ -6,6 +6,7 @@ from types import ModuleType
 from space.guest import file_limits, protocol
 from space.guest.fs import helpers, watch
 from space.guest.process import background, processes, spool
+from space.guest.sync import copies, states
 from space.model import limits, tenancy
 from tools.manual import source
 from tools.manual.markdown import blocks, table
@@ -32,6 +33,9 @@ _IN_A_GUEST = [
     ("Concurrent file calls and watches", f"{helpers.MAX_FILE_CALLS:,}"),
     ("Idle processes that are kept for later file calls", f"{helpers.MAX_IDLE_HELPERS:,}"),
     ("Entries in a page of a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),
+    ("Entries in a synced directory", f"{states.MAX_ENTRIES:,}"),
+    ("The depth of a synced directory", f"{states.MAX_DEPTH:,}"),
+    ("Paths in one request of a sync", f"{copies.MAX_COPIES:,}"),
     ("Directories in one watch", f"{watch.MAX_DIRECTORIES:,}"),
 ]
 

@@ -31,7 +31,7 @@ MAX_TRAILER_BYTES = MIB
 _MAX_MTIME_S = 2**33
 _ON_WINDOWS = os.name == "nt"
 # Separators, drives and streams; endings that Windows drops; devices.
-_INVALID_ON_WINDOWS = re.compile(
+INVALID_ON_WINDOWS = re.compile(
     r'[\x00-\x1f\\:<>"|?*]|[. ]\Z|\A(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)', re.I
 )
 _LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: b"path", tarfile.GNUTYPE_LONGLINK: b"linkpath"}
@@ -223,7 +223,7 @@ def _relative(name: str) -> str:
         raise GuestError(f"{printable(name)} is outside the destination")
     if len(parts) > MAX_DEPTH:
         raise GuestError(f"the archive is more than {MAX_DEPTH} directories deep")
-    if _ON_WINDOWS and any(map(_INVALID_ON_WINDOWS.search, parts)):
+    if _ON_WINDOWS and any(map(INVALID_ON_WINDOWS.search, parts)):
         raise GuestError(f"{printable(name)} cannot be a name on Windows")
     return "/".join(parts)
 

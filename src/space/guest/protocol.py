@@ -113,6 +113,11 @@ class FileOp(StrEnum):
     OPEN_BUILD_STORAGE = "open_build_storage"
     MOUNT_FOR_STEP = "mount_for_step"
     UNMOUNT_AFTER_STEP = "unmount_after_step"
+    MOUNT_HOST_DIRECTORY = "mount_host_directory"
+    SYNC_SCAN = "sync_scan"
+    SYNC_SEND = "sync_send"
+    SYNC_RECEIVE = "sync_receive"
+    SYNC_COMMIT = "sync_commit"
 
 
 class FrameKind(IntEnum):

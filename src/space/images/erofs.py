@@ -4,9 +4,17 @@ from pathlib import Path
 
 from space.linux.commands import run
 from space.linux.jail import Jail
-from space.model.limits import MAX_MOUNTS
+from space.model.limits import MAX_HOST_MOUNTS, MAX_MOUNTS
 
-_MOUNT_POINTS = ("dev", "proc", "root", "sys", "tmp", *(f"volume{index}" for index in range(MAX_MOUNTS)))
+_MOUNT_POINTS = (
+    "dev",
+    "proc",
+    "root",
+    "sys",
+    "tmp",
+    *(f"volume{index}" for index in range(MAX_MOUNTS)),
+    *(f"host{index}" for index in range(MAX_HOST_MOUNTS)),
+)
 # So that every host makes the same image of the same system.
 _REPRODUCIBLE = ("-T0", "-U00000000-0000-0000-0000-000000000000")
 

@@ -114,6 +114,8 @@ MAX_VOLUMES = 10_000
 """An organization's volumes."""
 MAX_MOUNTS = 8
 """Volumes in a sandbox."""
+MAX_HOST_MOUNTS = 8
+"""Host directories in a sandbox."""
 MIN_VOLUME_MIB = 16
 """A volume, at least."""
 

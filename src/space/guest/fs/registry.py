@@ -25,6 +25,8 @@ _LAZY_MODULES = {
     FileOp.OPEN_BUILD_STORAGE: "build_mounts",
     FileOp.MOUNT_FOR_STEP: "build_mounts",
     FileOp.UNMOUNT_AFTER_STEP: "build_mounts",
+    FileOp.MOUNT_HOST_DIRECTORY: "host_mounts",
+    **dict.fromkeys((FileOp.SYNC_SCAN, FileOp.SYNC_SEND, FileOp.SYNC_RECEIVE, FileOp.SYNC_COMMIT), "syncing"),
 }
 
 

@@ -14,6 +14,7 @@ from space.guest.protocol import (
     decode_output,
     from_wire,
 )
+from space.guest.sync.copies import MAX_COPIES
 from space.model.ids import UUID_PATTERN, IdKind
 
 _MAX_TIMESTAMP = 2**35  # The year 3058; `datetime` ends in 9999.
@@ -276,6 +277,13 @@ class Shadowed(Ok):
     process: str = Field(max_length=128)
 
 
+class Copied(_Reply):
+    """The index and the error number of each copy of a sync that was not made."""
+
+    type: Literal["copied"]
+    failed: list[tuple[Size, Annotated[int, Field(ge=1, le=4095)]]] = Field(max_length=MAX_COPIES)
+
+
 class OutputEvent(NamedTuple):
     stream: Literal["stdout", "stderr"]
     event_id: int
@@ -310,6 +318,7 @@ Message = (
     | VolumeState
     | VolumeDigest
     | Shadowed
+    | Copied
 )
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
