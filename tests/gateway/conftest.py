@@ -11,7 +11,7 @@ from space.images.templates import TemplateStore
 from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
 
-TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets"]
+TOOLS = ["nodejs", "npm", "python3-grpcio", "python3-websockets", "tmux"]
 
 
 def add_tools_template(server):

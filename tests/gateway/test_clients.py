@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shlex
 import subprocess
 import tarfile
 
@@ -51,10 +52,14 @@ def test_pip_npm_node_and_python_under_the_templates_own_policy(server, publishe
     sandbox = server.client.create("tools")
     # The bundle is made anew from one authority, since each costs several processes.
     renew = "grep -m1 ^mozilla /etc/ca-certificates.conf >~/1; sudo update-ca-certificates --certsconf ~/1"
+    fetch = "node -e 'fetch(`https://allowed.test`).then(reply => console.log(reply.status))'"
     for script, expected in {
         "pip install -q --index-url https://allowed.test/simple demo && python3 -m demo": "from pip\n",
         "npm install -s --no-audit --registry https://allowed.test demo && node -r demo -e 0": "from npm\n",
-        "node -e 'fetch(`https://allowed.test`).then(reply => console.log(reply.status))'": "200\n",
+        fetch: "200\n",
+        f"sudo {fetch}": "200\n",
+        f"sudo su - user -c {shlex.quote(fetch)}": "200\n",
+        "wget -qO- https://allowed.test": "allowed.test\n",
         "python3 -c 'import urllib.request as r; print(r.urlopen(\"https://allowed.test\").status)'": "200\n",
         "sudo curl -sS https://allowed.test": "allowed.test\n",
         f"{renew} >/dev/null && grep -c BEGIN $SSL_CERT_FILE": "2\n",

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from space.guest import compat, profile, protocol, trust, tunnels
+from space.guest import compat, profile, protocol, trust, tunnels, variables
 from space.guest.connections import Connection
 from space.guest.fs.helpers import FileHelpers
 from space.guest.fs.polled_watchers import PolledWatchers
@@ -227,6 +227,7 @@ class Agent:
     async def _join_network(self, certificate: str, **_: object) -> Message:
         trust.join_network(certificate)
         profile.keep_path()
+        variables.keep_for_other_users()
         return OK
 
     async def _freeze(self, **_: object) -> Message:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest import profile
+from space.guest import java, profile
 from space.guest.hostname import HOSTS_MARK
 from space.guest.protocol import HOST_ADDRESS
 
@@ -49,6 +49,7 @@ def join_network(certificate: str) -> None:
     for bundle in {path.resolve() for path in (Path(_BUNDLE), *bundles)}:
         with suppress(OSError), bundle.open("a") as file:
             file.write(f"\n{certificate}")
+    java.trust(certificate.encode(), Path(_BUNDLE))
 
 
 def original_files() -> dict[Path, bytes | None]:
@@ -59,6 +60,7 @@ def original_files() -> dict[Path, bytes | None]:
         before[Path("/etc/hosts")] = b"".join(line for line in lines if HOSTS_MARK not in line)
     with suppress(OSError):
         certificate = Path(_ANCHORS[0]).read_bytes()
+        before |= java.original_files(certificate, Path(_BUNDLE))
         for bundle in {path.resolve() for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()}:
             before[bundle] = bundle.read_bytes().replace(b"\n" + certificate, b"\n").rstrip(b"\n") + b"\n"
     return before | profile.original_file()

@@ -2,12 +2,17 @@
 
 import asyncio
 import socket
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
 
 from space.guest import protocol
 from space.guest.protocol import OK, CallError, encode_message
 
 _ADDRESSES = ("127.0.0.1", "::1", protocol.GUEST_ADDRESS)
+_LISTENING = "0A"  # The state in /proc/net/tcp.
 _CONNECT_TIMEOUT_S = 20
 _BUFFER_BYTES = 256 * 1024
 
@@ -48,11 +53,29 @@ def _require_host(writer: asyncio.StreamWriter) -> None:
 async def _connect(port: int, spares_loopback: bool) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     if port == protocol.PORT:
         raise CallError("forbidden", f"port {port} is the agent's own")
-    for address in _ADDRESSES[-1:] if spares_loopback else _ADDRESSES:
+    for address in _addresses(port, spares_loopback):
         with suppress(OSError):
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 return await asyncio.open_connection(address, port)
     raise CallError("conflict", f"nothing in the sandbox listens on port {port}", reason="ECONNREFUSED")
+
+
+def _addresses(port: int, spares_loopback: bool) -> Iterator[str]:
+    """Yields the usual addresses, and then any other that a server is bound to, such as the hostname's."""
+    yield from _ADDRESSES[-1:] if spares_loopback else _ADDRESSES
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for _, local, _, state, *_ in map(str.split, Path("/proc/net", table).read_text().splitlines()):
+                words, _, local_port = local.partition(":")
+                if state == _LISTENING and int(local_port, 16) == port:
+                    # Each 32-bit word is printed in the processor's byte order.
+                    packed = (
+                        struct.pack("=I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8)
+                    )
+                    address = ip_address(b"".join(packed))
+                    address = getattr(address, "ipv4_mapped", None) or address
+                    if not address.is_unspecified and not (spares_loopback and address.is_loopback):
+                        yield str(address)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -8,6 +8,8 @@ from space.model.runtimes import Isolation
 
 # What repeats an operation many times, or moves much data, takes minutes under emulation.
 _REPETITIVE = {
+    "test_each_sandbox_has_a_boot_id_that_it_keeps",
+    "test_setuid_programs_work_as_on_linux",
     "test_a_pattern_that_would_fill_the_memory_costs_only_its_file",
     "test_a_repeated_edit_is_applied_once_also_in_a_fork_and_after_a_restart",
     "test_edits_and_a_stuck_search_go_on_through_a_fork",
@@ -47,6 +49,8 @@ _NOT_ABOUT_VIRTUAL_MACHINES = {
     "test_a_reader_loses_nothing_of_a_flood",
     "test_a_size_beyond_the_host_is_refused_at_once",
     "test_a_writers_changes_reach_the_object_store_while_it_lives",
+    "test_dev_tty_is_the_commands_terminal_whatever_its_streams_are",
+    "test_libevent_avoids_a_poll_that_would_make_it_spin_also_after_sudo_and_login",
 }
 
 

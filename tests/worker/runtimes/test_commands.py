@@ -232,7 +232,7 @@ def test_arguments_and_variables_stay_text(sandbox):
 
 
 def test_the_template_has_its_tools(sandbox):
-    tools = "bash ls ps ip curl git python3 python pip"
+    tools = "bash ls ps ip curl git python3 python pip adduser less patch unzip xz wget jq rg make ssh rsync"
     assert (
         sandbox.run(f"for tool in {tools}; do command -v $tool || echo missing $tool >&2; done").stderr == ""
     )

@@ -7,6 +7,7 @@ import httpx
 from websockets.sync.client import connect
 
 from tests.harness import sites
+from tests.harness.terminal import until
 
 
 def test_http_websocket_and_tcp_reach_the_guests_localhost_and_wake_it(server, create):
@@ -34,3 +35,27 @@ def test_http_websocket_and_tcp_reach_the_guests_localhost_and_wake_it(server, c
         echo.sendall(data)
         echo.shutdown(socket.SHUT_WR)
         assert reading.result() == data + b"bye"
+
+
+SERVE_EVERYWHERE = """
+import socket
+for port, host in enumerate(["::1", "192.0.0.2", socket.gethostname(), "::ffff:127.0.0.3"], 7100):
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as listener:
+        listener.bind((host, port))
+        listener.listen()
+        print(port, flush=True)
+        with listener.accept()[0] as connection:
+            connection.sendall(b"%d" % port)
+"""
+
+
+def test_a_server_is_reached_whichever_address_it_listens_on(sandbox):
+    serving = sandbox.stream(["python3", "-c", SERVE_EVERYWHERE])
+    for port in range(7100, 7104):
+        until(serving, b"%d" % port)
+        with (
+            sandbox.ports.forward(port) as forward,
+            socket.create_connection((forward.host, forward.port)) as connection,
+        ):
+            assert connection.makefile("rb").read() == b"%d" % port

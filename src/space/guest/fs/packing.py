@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from space.guest import trust
+from space.guest import trust, variables
 from space.guest.fs import attributes, mounts
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.members import ATTRIBUTE, SOCKET
@@ -53,7 +53,7 @@ def pack(
     top = Path(path)
     real = top.resolve(strict=True)
     # A template has nothing of the sandbox that it was saved from.
-    rewritten = trust.original_files() if as_template else {}
+    rewritten = trust.original_files() | variables.original_files() if as_template else {}
     exclusions = Exclusions(real, exclude, gitignore) if exclude or gitignore else None
     host.reply(OK)
     packer = _Packer(host, is_exact, keeps_fractions=not as_template)

@@ -1,4 +1,4 @@
-"""gVisor's kernel, which has a little of cgroup v1, no OOM killer and no setuid programs."""
+"""gVisor's kernel, which has a little of cgroup v1 and no OOM killer."""
 
 import asyncio
 import ctypes
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from space.guest import protocol
-from space.guest.kernels import seccomp
+from space.guest.kernels import gvisor_random, old_gvisor, seccomp
 from space.guest.kernels.interface import (
     CGROUPS,
     KILL_WAIT_S,
@@ -58,8 +58,11 @@ class GvisorKernel:
         # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
         for top in (Path("/"), *Path("/dev/.space").glob("volume*")):
             os.open(top, os.O_RDONLY | os.O_DIRECTORY)
+        gvisor_random.mount()
+        old_gvisor.link_dev_tty()
         tasks.create_task(self._guard_memory())
-        tasks.create_task(_serve_sudo())
+        if "space_has_setuid" not in os.environ:
+            tasks.create_task(_serve_sudo())
 
     def new_group(self) -> "_Group":
         self.expect_work()
@@ -93,7 +96,8 @@ class GvisorKernel:
         pass
 
     def reseed(self, entropy: bytes) -> None:
-        pass
+        with suppress(OSError):  # Root can remove it.
+            gvisor_random.renew_boot_id()
 
     def set_clock(self, now_ns: int, tolerance_ns: int = 0) -> None:
         pass

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from space.guest.kernels import old_gvisor
 from space.guest.kernels.interface import Group
 
 BUSYBOX = "/.space/bin/busybox"
@@ -93,6 +94,8 @@ def _spawn(
     if terminal:  # Opening it makes it the new session's controlling terminal.
         actions = [(os.POSIX_SPAWN_OPEN, 0, terminal, os.O_RDWR, 0)]
         actions += [(os.POSIX_SPAWN_DUP2, 0, number) for number in (1, 2)]
+        if old_gvisor.DEV_TTY.is_symlink():
+            actions.append((os.POSIX_SPAWN_DUP2, 0, old_gvisor.TERMINAL_FD))
     else:
         actions = [(os.POSIX_SPAWN_DUP2, fd, number) for fd, number in zip(streams, (1, 2, 0), strict=False)]
     # `resetids` makes the real uid the effective one, and exec then makes it the saved one.

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-from space.guest import trust
+from space.guest import variables
 from space.guest.accounts import Account, find_account
 from space.guest.kernels.interface import Group, GuestKernel
 from space.guest.process.input import set_size
@@ -143,7 +143,7 @@ def _default_variables(account: Account, has_terminal: bool) -> dict[str, str]:
     own = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
     terminal = {"TERM": "xterm-256color"} if has_terminal else {}
     # LANG is the weakest of the locale's variables, so any that the command has overrides it.
-    return {"PATH": _DEFAULT_PATH, "LANG": _DEFAULT_LOCALE} | own | trust.VARIABLES | terminal
+    return {"PATH": _DEFAULT_PATH, "LANG": _DEFAULT_LOCALE} | own | variables.for_commands() | terminal
 
 
 def find_shell(wanted: str, env: dict[str, str], cwd: str) -> list[str]:

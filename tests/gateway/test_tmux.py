@@ -1,0 +1,28 @@
+"""It is here because this folder's template `tools` has tmux."""
+
+import time
+
+from tests.harness.waiting import eventually
+
+
+def test_an_idle_tmux_uses_no_processor_time_and_its_panes_have_dev_tty(server):
+    sandbox = server.client.create("tools")
+    starts = ["tmux -L plain", "sudo tmux -L sudo"]
+    for tmux in starts:
+        sandbox.run(f"{tmux} new -d", user="user").check()
+        sandbox.run(f"{tmux} send 'echo $((6 * 7))th >/dev/tty' Enter", user="user").check()
+
+    def panes():
+        return sandbox.run("; ".join(f"{tmux} capture-pane -p" for tmux in starts), user="user").stdout
+
+    def ticks():
+        used = sandbox.run("for pid in $(pgrep tmux); do cut -d')' -f2 /proc/$pid/stat; done").stdout
+        return [(fields[0], fields[11], fields[12]) for fields in map(str.split, used.splitlines())]
+
+    def is_asleep():
+        before = ticks()
+        time.sleep(0.5)
+        return ticks() == before and [state for state, *_ in before] == ["S", "S"]
+
+    eventually(lambda: panes().count("42th") == 2, "the panes' output")
+    eventually(is_asleep, "both servers to sleep")
