@@ -111,7 +111,8 @@ def test_a_bad_request_names_its_cause(server, sandbox, rest, status, words):
     assert (response.status_code, words in response.json()["message"]) == (status, True), response.text
 
 
-def test_the_history_is_there_in_every_state_and_a_look_wakes_nothing(server):
+@pytest.mark.parametrize("starts_again", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_the_history_is_there_in_every_state_and_a_look_wakes_nothing(server, starts_again):
     def states(box):
         return [(each.state, bool(each.saved_at), each.is_inherited) for each in box.history()]
 
@@ -152,10 +153,11 @@ def test_the_history_is_there_in_every_state_and_a_look_wakes_nothing(server):
         running.poll()
     assert box.info().state == "stopped"
 
-    box.run("true")
-    assert states(box) == [("exited", False, False), ("lost", True, False), ("exited", True, False)]
-    box.pause()
-    assert states(box) == [("exited", True, False), ("lost", True, False), ("exited", True, False)]
+    if starts_again:
+        box.run("true")
+        assert states(box) == [("exited", False, False), ("lost", True, False), ("exited", True, False)]
+        box.pause()
+        assert states(box) == [("exited", True, False), ("lost", True, False), ("exited", True, False)]
     box.delete()
     assert server.sql("SELECT FROM saved_commands WHERE sandbox_id = $1", box.id) == []
 
