@@ -69,7 +69,14 @@ def test_a_field_that_resembles_nothing_is_ignored_as_the_contract_says(organiza
 @pytest.mark.parametrize(
     ("fields", "status", "field"),
     [
-        ({"command": "ls -l"}, 422, "command"),
+        ({"command": {"ls": "-l"}}, 422, "command"),
+        ({"command": "a\0"}, 400, "command"),
+        ({"command": "x" * 131_072}, 400, "command"),
+        ({"shell": "main"}, 400, "command"),
+        ({"command": "ls", "shell": "../main"}, 400, "shell"),
+        ({"command": "ls", "shell": ""}, 400, "shell"),
+        ({"command": "ls", "shell": "main", "cwd": "/"}, 400, "cwd"),
+        ({"command": "ls", "shell": "main", "user": "root"}, 400, "user"),
         ({"command": []}, 400, "command"),
         ({"command": [""]}, 400, "command"),
         ({"command": ["a\0"]}, 400, "command"),

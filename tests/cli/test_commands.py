@@ -27,6 +27,13 @@ def test_execs_options_may_stand_on_either_side_of_the_sandbox(server, sandbox, 
     assert done.stdout == "user /tmp b=c from outside\n"
 
 
+def test_a_string_runs_under_bash_only_on_request(server, sandbox):
+    line = "[[ -d / ]] && echo a | tr a b"
+    assert server.cli("exec", sandbox.id, "-c", line).stdout == "b\n"
+    assert "add -c" in server.cli("exec", sandbox.id, line, check=False).stderr
+    assert "put quotes around it" in server.cli("exec", sandbox.id, "-c", "echo", "a", check=False).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [

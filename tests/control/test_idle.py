@@ -113,6 +113,7 @@ def test_a_process_in_the_background_counts_for_as_long_as_it_works(server, crea
         (ignored := create(auto_lifecycle=policy | {"ignore_background_work": True})): writes,
         (waiting := create(auto_lifecycle=policy)): "python3 -m http.server",
     }
+    waiting.open_shell().run("true")  # An open shell is no work either.
     for sandbox, script in scripts.items():
         sandbox.run(f"({script}) &").check()
         sandbox.set_timeout(4)

@@ -60,6 +60,7 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
     }
     assert {tool.name for tool in tools if tool.annotations.destructive_hint} == {
         "run_command",
+        "run_in_shell",
         "kill_process",
         "write_file",
         "edit_file",
@@ -71,6 +72,7 @@ async def test_tools_say_what_they_change_and_take_nothing_about_the_network(age
         "command",
         "cwd",
         "background",
+        "restart",
         "timeout_seconds",
         "path",
         "offset",
@@ -128,17 +130,36 @@ async def test_cancelling_a_call_kills_its_command(url, mode):
 async def test_a_call_that_is_cancelled_before_its_start_is_answered_kills_its_command():
     process, has_begun, may_answer = AsyncMock(), asyncio.Event(), asyncio.Event()
 
-    async def stream(argv):
+    async def stream():
         has_begun.set()
         await may_answer.wait()
         return process
 
-    call = asyncio.ensure_future(commands._capture(Mock(stream=stream), ["true"], {}, {}))
+    call = asyncio.ensure_future(commands._follow(stream(), {}))
     await has_begun.wait()
     call.cancel()
     may_answer.set()
     await asyncio.wait([call])
     assert (call.cancelled(), process.kill.await_count) == (True, 1)
+
+
+async def test_a_shell_keeps_its_state_and_says_when_that_is_lost(agent):
+    def run(command, **arguments):
+        return agent.call("run_in_shell", command=command, **arguments)
+
+    assert await run("cd /etc; x=1") == "Exit code 0\nThis is a new shell."
+    said = await agent.refused("run_in_shell", command="while :; do :; done", timeout_seconds=0.1)
+    assert said.startswith("Timed out after 0.1 seconds")
+    assert await asyncio.gather(run("echo $x $PWD"), run("false")) == [
+        "Exit code 0\nstdout:\n1 /etc",
+        "Exit code 1",
+    ]
+    assert await run("echo ${x-unset}", restart=True) == "Exit code 0\nstdout:\nunset"
+    assert (await run("exit 3")).startswith("Exit code 3\nThe shell has ended: it exited with code 3")
+    pid = (await run("echo $$")).split()[-1]
+    await agent.output(f"kill -KILL {pid}; while kill -0 {pid}; do sleep .05; done")
+    assert "nothing was run, since the shell had ended" in await agent.refused("run_in_shell", command="x=2")
+    assert await run("echo ${x-unset}") == "Exit code 0\nstdout:\nunset"
 
 
 async def test_what_a_command_leaves_is_listed_and_killed(agent):

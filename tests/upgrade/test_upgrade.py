@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import zstandard
 
+from space import FailedPrecondition
 from tests.harness.guest import curl
 from tests.harness.lab import RESOLVER, running_lab
 from tests.harness.server import installed
@@ -152,6 +153,10 @@ def test_a_suspended_sandbox_forks_and_wakes_and_is_saved_again(upgraded):
     # The old agent still runs in it, and serves the file calls of both APIs.
     check_native_calls(sandbox)
     check_later_calls_are_refused(sandbox)
+    assert sandbox.run("[[ -n $BASH_VERSION ]] && source /dev/null; echo $? $#").stdout == "0 0\n"
+    for attempt in (sandbox.open_shell, lambda: sandbox.shell("main").run("true")):
+        with pytest.raises(FailedPrecondition, match="earlier release"):
+            attempt()
     check_envd_calls(upgraded.server, sandbox)
     check_volume_calls(upgraded.server, "woken")
     assert_leaves_its_volume(upgraded, sandbox, "woken")

@@ -46,7 +46,13 @@ class _Wrapper(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-Argv = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="No shell is implied.")]
+Argv = Annotated[
+    list[str],
+    typer.Argument(metavar="-- COMMAND...", help="A program and its arguments, or with -c a string."),
+]
+Shell = Annotated[
+    bool, typer.Option("--shell", "-c", help="Run the command, one string, under bash or else sh.")
+]
 Cwd = Annotated[
     str | None, typer.Option("--cwd", "-w", help="By default the template's, or the user's home.")
 ]
@@ -63,6 +69,7 @@ Timeout = Annotated[
 @app.command(cls=_Wrapper)
 def run(
     command: Argv,
+    shell: Shell = False,
     template: options.Template = None,
     image: options.Image = None,
     pull: options.Pull = None,
@@ -94,6 +101,7 @@ def run(
 def execute(
     sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
     command: Argv,
+    shell: Shell = False,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     cwd: Cwd = None,

@@ -20,7 +20,7 @@ from space.cli.lookup import open_http
 from space.client import commands, sandboxes
 from space.client.commands import Process
 from space.client.http import Http
-from space.client.options import CommandOptions, SandboxOptions
+from space.client.options import Argv, CommandOptions, SandboxOptions
 from space.client.results import Result
 from space.client.transport import finish
 from space.model.errors import NotFound, SpaceError
@@ -28,6 +28,7 @@ from space.model.text import printable
 
 TIMED_OUT = 124
 
+_NOT_FOUND = 127
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SLOW_START_S = 3
 _MAX_DENIALS = 10
@@ -40,7 +41,7 @@ Work = Callable[[Process], None]
 
 
 def in_fresh_sandbox(
-    template: str | None, sandbox_options: SandboxOptions, argv: list[str], command_options: CommandOptions
+    template: str | None, sandbox_options: SandboxOptions, argv: Argv, command_options: CommandOptions
 ) -> int:
     def work(http: Http, relay: Foreground) -> int:
         sandbox_id = _create(http, template, sandbox_options)
@@ -55,7 +56,7 @@ def in_fresh_sandbox(
     return _run_with_signals(work)
 
 
-def in_sandbox(sandbox_id: str, argv: list[str], command_options: CommandOptions) -> int:
+def in_sandbox(sandbox_id: str, argv: Argv, command_options: CommandOptions) -> int:
     return _run_with_signals(lambda http, relay: relay.run(http, sandbox_id, argv, command_options))
 
 
@@ -84,7 +85,7 @@ class Foreground:
             raise Interrupted
         self._inbox.put(partial(_forward_signal, number=number, kill=len(self.signals) == 2))
 
-    def run(self, http: Http, sandbox_id: str, argv: list[str], options: CommandOptions) -> int:
+    def run(self, http: Http, sandbox_id: str, argv: Argv, options: CommandOptions) -> int:
         self._has_begun = True
         starting = commands.start(http, sandbox_id, argv, options, attached=True, expects_input=False)
         process = Process(finish(starting))
@@ -106,7 +107,10 @@ class Foreground:
             if isinstance(error, BrokenPipeError):
                 return 128 + signal.SIGPIPE
             raise
-        return _exit_code(process.wait(), options.get("timeout"))
+        code = _exit_code(process.wait(), options.get("timeout"))
+        is_one_line = not isinstance(argv, str) and len(argv) == 1 and " " in str(argv[0])
+        _print_note("to run a string under a shell, add -c", code == _NOT_FOUND and is_one_line)
+        return code
 
     def _wait_end(self, process: Process) -> None:
         try:

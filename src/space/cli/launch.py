@@ -9,7 +9,7 @@ from space.cli.local_server import ensure_server
 from space.cli.lookup import id_of, open_http
 from space.cli.values import PullPolicy
 from space.client import commands
-from space.client.options import CommandOptions
+from space.client.options import Argv, CommandOptions
 from space.client.transport import finish
 
 
@@ -17,6 +17,7 @@ class Arguments(NamedTuple):
     """The parameters of the commands in `commands.py`. Each command has only some of them."""
 
     command: list[str]
+    shell: bool = False
     sandbox: str | None = None
     template: str | None = None
     image: str | None = None
@@ -51,21 +52,29 @@ def launch(given: Arguments) -> int:
         given.allow, given.deny, given.profile, given.secret, given.policy_file
     )
     options["volumes"] = values.volumes(given.volume)
-    command_options = _command_options(given)
+    command, command_options = _command(given), _command_options(given)
     if given.sandbox is not None and given.detach:
-        print(_spawn(id_of(given.sandbox), given.command, command_options))
+        print(_spawn(id_of(given.sandbox), command, command_options))
         return 0
     if given.sandbox is not None:
-        return foreground.in_sandbox(id_of(given.sandbox), given.command, command_options)
+        return foreground.in_sandbox(id_of(given.sandbox), command, command_options)
     ensure_server(given.yes)
-    return foreground.in_fresh_sandbox(given.template, options, given.command, command_options)
+    return foreground.in_fresh_sandbox(given.template, options, command, command_options)
 
 
-def _spawn(sandbox_id: str, argv: list[str], options: CommandOptions) -> str:
+def _spawn(sandbox_id: str, argv: Argv, options: CommandOptions) -> str:
     with open_http() as http:
         process = finish(commands.start(http, sandbox_id, argv, options, attached=False, expects_input=False))
         finish(process.detach())
     return process.id
+
+
+def _command(given: Arguments) -> Argv:
+    if given.shell and len(given.command) > 1:
+        raise values.bad_value(
+            "it takes the whole command as one argument, so put quotes around it", "--shell"
+        )
+    return given.command[0] if given.shell else given.command
 
 
 def _command_options(given: Arguments) -> CommandOptions:

@@ -43,6 +43,7 @@ _SHARED = {
     "--cwd -w": Option("cwd"),
     "--user -u": Option("user"),
     "--timeout": Option("timeout"),
+    "--shell -c": Option("shell", None),
     "--tty": Option("tty", None),
     "--interactive -i": Option("interactive", None),
     "--no-stdin -n": Option("no_stdin", None),

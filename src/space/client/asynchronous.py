@@ -37,6 +37,7 @@ from space.client.ports import AsyncPorts
 from space.client.results import ProcessInfo, Result
 from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.sandboxes import all_pages, path_of, snapshot_path
+from space.client.shells import AsyncShell, ShellInfo, ShellOptions, list_shells, open_shell
 from space.client.templates import AsyncTemplates
 from space.client.transport import Transport
 from space.client.urls import query_of
@@ -113,6 +114,17 @@ class AsyncSandbox:
             "timeout": None if timeout is None else duration(timeout),
         }
         return await execute(self._http, self.id, cell, on_stdout, on_stderr)
+
+    async def open_shell(self, name: str | None = None, **options: Unpack[ShellOptions]) -> AsyncShell:
+        """Opens a shell that keeps its directory, variables and functions between commands."""
+        return await open_shell(self._http, self.id, name, **options)
+
+    def shell(self, name: str) -> AsyncShell:
+        """Returns a shell that any client has opened, or a fork's copy of its parent's."""
+        return AsyncShell(self._http, self.id, name)
+
+    async def shells(self) -> list[ShellInfo]:
+        return await list_shells(self._http, self.id)
 
     def process(self, process_id: str) -> AsyncProcess:
         return AsyncProcess(self._http, self.id, process_id)

@@ -271,10 +271,13 @@ async def start(
     *,
     attached: bool,
     expects_input: bool = True,
+    shell: str | None = None,
 ) -> AsyncProcess:
     """Unless it `expects_input`, a command that could get some has no WebSocket until the first write."""
     body = given(options, CommandOptions.__optional_keys__)
     body["command"] = to_argv(argv)
+    if shell is not None:
+        body["shell"] = shell
     if "cwd" in body:
         body["cwd"] = os.fspath(body["cwd"])
     if isinstance(body.get("timeout"), int | float):
@@ -316,9 +319,16 @@ async def _start_session(
 
 
 async def run(
-    http: Http, sandbox_id: str, argv: Argv, options: CommandOptions, data: str | bytes | None
+    http: Http,
+    sandbox_id: str,
+    argv: Argv,
+    options: CommandOptions,
+    data: str | bytes | None,
+    shell: str | None = None,
 ) -> Result:
-    command = await start(http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True)
+    command = await start(
+        http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True, shell=shell
+    )
     try:
         wait_fed = None if data is None else http.transport.spawn(command._feed(data))
         result = await command.wait()

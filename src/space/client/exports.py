@@ -30,6 +30,7 @@ from space.client.results import (
     WaitTimedOut,
 )
 from space.client.sandbox_info import SandboxInfo, SnapshotInfo
+from space.client.shells import AsyncShell, Shell, ShellInfo
 from space.client.synchronous import Client, Sandbox
 from space.client.templates import TemplateInfo
 from space.client.volumes import VolumeInfo
@@ -55,6 +56,7 @@ __all__ = [
     "AsyncEventStream",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncShell",
     "BackgroundProcess",
     "CapacityUnavailable",
     "Client",
@@ -98,6 +100,8 @@ __all__ = [
     "SandboxInfo",
     "SecretInfo",
     "ServiceUnavailable",
+    "Shell",
+    "ShellInfo",
     "SkippedPath",
     "SnapshotInfo",
     "SpaceError",

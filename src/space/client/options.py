@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from typing import Any, Literal, TypedDict
 
 Argv = str | Sequence[str | PathLike[str]]
-"""A string runs under `/bin/sh -c`; a sequence runs as it is."""
+"""A string runs under bash, or `sh` if there is none; a sequence runs as it is."""
 Duration = float | str | timedelta
 """Seconds, or a duration such as `5m`."""
 Metadata = Mapping[str, str | int | bool]
@@ -60,8 +60,8 @@ class CommandOptions(TypedDict, total=False):
     """Runs it on a terminal of these columns and rows; True for 80 and 24. All its output is `stdout`."""
 
 
-def to_argv(argv: Argv) -> list[str]:
-    return ["/bin/sh", "-c", argv] if isinstance(argv, str) else [fspath(word) for word in argv]
+def to_argv(argv: Argv) -> str | list[str]:
+    return argv if isinstance(argv, str) else [fspath(word) for word in argv]
 
 
 def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any]:

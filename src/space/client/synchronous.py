@@ -16,6 +16,7 @@ from space.client.files import Files
 from space.client.nodes import Nodes
 from space.client.options import Argv, CommandOptions, Metadata, SandboxOptions
 from space.client.ports import Ports
+from space.client.shells import Shell, ShellOptions
 from space.client.templates import Templates
 from space.client.transport import Transport, finish
 from space.client.volumes import Volumes
@@ -28,6 +29,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     run = blocking(AsyncSandbox.run)
     run_code = blocking(AsyncSandbox.run_code)
     processes = blocking(AsyncSandbox.processes)
+    shells = blocking(AsyncSandbox.shells)
     history = blocking(AsyncSandbox.history)
     background_processes = blocking(AsyncSandbox.background_processes)
     kill_background = blocking(AsyncSandbox.kill_background)
@@ -75,6 +77,14 @@ class Sandbox(Blocking[AsyncSandbox]):
         return Process(finish(self._twin.spawn(command, **options)))
 
     start = spawn
+
+    def open_shell(self, name: str | None = None, **options: Unpack[ShellOptions]) -> Shell:
+        """Opens a shell that keeps its directory, variables and functions between commands."""
+        return Shell(finish(self._twin.open_shell(name, **options)))
+
+    def shell(self, name: str) -> Shell:
+        """Returns a shell that any client has opened, or a fork's copy of its parent's."""
+        return Shell(self._twin.shell(name))
 
     def process(self, process_id: str) -> Process:
         """Returns a command that was started earlier, by any client."""

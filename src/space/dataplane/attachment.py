@@ -95,11 +95,11 @@ class AttachTarget:
                         if not is_repeat:
                             yield event
             except AgentTooOld:
-                if not (command and command.once):
+                if not command or command.version != 2:
                     raise
                 # This agent cannot know a repeat, so the key must be durable before the command starts.
                 await self.sessions.flush()
-                command = replace(command, once="")
+                command = command.for_version_1()
                 continue
             except Interrupted:
                 if is_attached:

@@ -1,13 +1,14 @@
 """The tool that runs commands."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from mcp import types
 from pydantic import Field
 
-from space.client import AsyncSandbox, Result
-from space.client.options import CommandOptions
+from space.client import AsyncProcess, AsyncSandbox, Result
+from space.client.options import Argv
 from space.mcp.config import ServerConfig
 from space.mcp.output import Capture, scratch_path
 from space.mcp.tool import TimedArguments, Tool, reply
@@ -16,7 +17,6 @@ from space.model.errors import GuestError, SpaceError
 
 # The agent's own, so that these need nothing of the template.
 _BUSYBOX = "/.space/bin/busybox"
-# Models write bash, whatever they are told.
 _IN_BEST_SHELL = 'for s in /bin/bash /bin/sh; do [ -x $s ] && exec $s -c "$1"; done; exec "$0" sh -c "$1"'
 # Left behind by a command that ends, it does not count as activity, and so cannot keep an orphan alive.
 _IN_BACKGROUND = """
@@ -45,7 +45,8 @@ def tool(config: ServerConfig) -> Tool[RunCommandArguments]:
         "Run a command",
         "Runs a shell command in an isolated Linux sandbox, and returns its exit code and output. "
         "Files last between calls, but each call has a new shell (bash, if installed), so `cd` and "
-        f"variables do not. It gets no input, and is killed after {config.timeout_s:g} seconds unless you "
+        "variables do not; run_in_shell keeps them. "
+        f"It gets no input, and is killed after {config.timeout_s:g} seconds unless you "
         "give timeout_seconds. For a server or a long job, set background. "
         f"Output over {config.max_output_bytes} bytes is cut in the middle, and saved to a file.",
         RunCommandArguments,
@@ -57,40 +58,53 @@ def tool(config: ServerConfig) -> Tool[RunCommandArguments]:
 
 async def _run(workspace: Workspace, arguments: RunCommandArguments) -> types.CallToolResult:
     config = workspace.config
-    argv = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, arguments.command]
+    command: Argv = arguments.command
     timeout_s = arguments.timeout_seconds or config.timeout_s
     if arguments.background:
-        argv, timeout_s = (
-            [_BUSYBOX, "sh", "-c", _IN_BACKGROUND, _BUSYBOX, scratch_path("log"), *argv],
-            _GRACE_S,
-        )
+        in_shell = [_BUSYBOX, "sh", "-c", _IN_BEST_SHELL, _BUSYBOX, arguments.command]
+        command = [_BUSYBOX, "sh", "-c", _IN_BACKGROUND, _BUSYBOX, scratch_path("log"), *in_shell]
+        timeout_s = _GRACE_S
     sandbox = await workspace.sandbox(arguments.sandbox)
-    captures = {name: Capture(config.max_output_bytes) for name in ("stdout", "stderr")}
-    command_options: CommandOptions = {"cwd": arguments.cwd, "user": config.user, "timeout": timeout_s}
+    starting = sandbox.stream(command, cwd=arguments.cwd, user=config.user, timeout=timeout_s)
+    result, shown = await capture(workspace, sandbox, starting, timeout_s)
+    if arguments.background and not result.exit_code:
+        return reply("".join(shown.values()))
+    summary = exit_summary(result, timeout_s, "set background")
+    return reply("\n".join([summary, *sections(shown)]), is_error=result.status == "timed_out")
+
+
+async def capture(
+    workspace: Workspace, sandbox: AsyncSandbox, starting: Awaitable[AsyncProcess], timeout_s: float
+) -> tuple[Result, dict[str, str]]:
+    """Returns the command's result, and what to show of each stream that had output."""
+    captures = {name: Capture(workspace.config.max_output_bytes) for name in ("stdout", "stderr")}
     try:
         # The guest enforces the timeout, and may be paused or lying.
         async with asyncio.timeout(timeout_s + _GRACE_S):
-            result = await _capture(sandbox, argv, command_options, captures)
+            result = await _follow(starting, captures)
     except TimeoutError:
         raise GuestError(
             f"the command timed out after {timeout_s:g} seconds, and the sandbox did not end it"
         ) from None
-
-    files = sandbox.files.as_user(config.user)
-    shown = {name: await capture.shown(files) for name, capture in captures.items() if capture.size_bytes}
-    if arguments.background and not result.exit_code:
-        return reply("".join(shown.values()))
-    sections = [f"{name}:\n{text.removesuffix(chr(10))}" for name, text in shown.items()]
-    return reply(
-        "\n".join([_exit_summary(result, timeout_s), *sections]), is_error=result.status == "timed_out"
-    )
+    files = sandbox.files.as_user(workspace.config.user)
+    return result, {name: await each.shown(files) for name, each in captures.items() if each.size_bytes}
 
 
-async def _capture(
-    sandbox: AsyncSandbox, argv: list[str], command_options: CommandOptions, captures: dict[str, Capture]
-) -> Result:
+def sections(shown: dict[str, str]) -> list[str]:
+    return [f"{name}:\n{text.removesuffix(chr(10))}" for name, text in shown.items()]
+
+
+def exit_summary(result: Result, timeout_s: float, to_avoid_timeout: str) -> str:
+    if result.status == "timed_out":
+        advice = f"Give a larger timeout_seconds, or {to_avoid_timeout}."
+        return f"Timed out after {timeout_s:g} seconds, and was killed. {advice}"
+    why = " (the sandbox ran out of memory)" if result.reason == "out_of_memory" else ""
+    return f"Exit code {result.exit_code}{why}{'; some output was lost' if result.truncated else ''}"
+
+
+async def _follow(start: Awaitable[AsyncProcess], captures: dict[str, Capture]) -> Result:
     # The command may be running before its start is answered, and only that answer allows killing it.
-    starting = asyncio.ensure_future(sandbox.stream(argv, **command_options))
+    starting = asyncio.ensure_future(start)
     try:
         process = await asyncio.shield(starting)
         async for output in process:
@@ -102,11 +116,3 @@ async def _capture(
             await process.detach()
             await process.kill()
         raise
-
-
-def _exit_summary(result: Result, timeout_s: float) -> str:
-    if result.status == "timed_out":
-        advice = "Give a larger timeout_seconds, or set background."
-        return f"Timed out after {timeout_s:g} seconds, and was killed. {advice}"
-    why = " (the sandbox ran out of memory)" if result.reason == "out_of_memory" else ""
-    return f"Exit code {result.exit_code}{why}{'; some output was lost' if result.truncated else ''}"

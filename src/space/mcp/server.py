@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from space import __version__
 from space.client.sandboxes import ON_WARNING
-from space.mcp import code, commands, file_tools, files, lifecycle, processes
+from space.mcp import code, commands, file_tools, files, lifecycle, processes, shells
 from space.mcp.config import ServerConfig
 from space.mcp.tool import Tool, reply
 from space.mcp.workspace import Workspace
@@ -26,6 +26,7 @@ def create_server(workspace: Workspace, calls: Tasks) -> Server[Any]:
     config = workspace.config
     offered: list[Tool[Any]] = [
         commands.tool(config),
+        shells.tool(config),
         processes.LIST,
         processes.KILL,
         *code.tools(config),

@@ -6,6 +6,7 @@ API, so it can touch nothing else that the key could.
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 from itertools import count
@@ -40,6 +41,8 @@ class Workspace:
         self.config = config
         self.preparing: str | None = None
         """What the first sandbox is waiting for, while it is."""
+        self.shell_name = f"mcp-{secrets.token_hex(4)}"
+        """In each sandbox. It is this process's own, since another may share the sandbox as another user."""
         self._client: AsyncClient | None = None
         self._sandboxes: dict[str, AsyncSandbox] = {}
         self._snapshot_ids: dict[tuple[str, str], str] = {}
@@ -255,6 +258,9 @@ class Workspace:
         await asyncio.gather(*(self._delete_checkpoint(name, each) for each in checkpoints))
         if self._sandboxes[name].id != self.config.sandbox_id:
             await self._sandboxes[name].delete(missing_ok=True)
+        else:
+            with suppress(SpaceError):  # It may never have been opened.
+                await self._sandboxes[name].shell(self.shell_name).close()
         del self._sandboxes[name]
 
     async def _delete_checkpoint(self, name: str, checkpoint: str) -> None:

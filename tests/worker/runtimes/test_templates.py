@@ -23,7 +23,8 @@ def test_an_image_with_musl_and_no_shell_serves_from_its_first_moment(server, ru
         with first.ports.forward(8000) as forward:
             assert httpx.get(forward.url, trust_env=False).text == "up"
         assert first.run(["/lib/ld-musl.so.1"]).stderr.startswith("musl libc")
-        assert first.run("true").exit_code == 127
+        assert first.run(["/bin/sh", "-c", "true"]).exit_code == 127
+        assert first.run("echo $A").stdout == first.open_shell().run("echo $A").stdout == "image\n"
         assert first.run(["busybox", "id"]).stdout.startswith("uid=1234(app)")
         assert first.files.read_text("index.html") == "up"
 

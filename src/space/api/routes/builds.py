@@ -16,7 +16,7 @@ from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.routes.events import LastEventId
-from space.api.schemas.fields import Argv, Body, Duration, Env, Port, text_up_to
+from space.api.schemas.fields import Body, Duration, Env, Port, StringOrArgv, text_up_to
 from space.api.schemas.requests import Login, Resources
 from space.api.schemas.responses import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
@@ -25,6 +25,7 @@ from space.control.records.callers import Caller
 from space.control.records.templates import ImageRequest
 from space.control.services.builds import BuildService
 from space.dataplane.events import DESCRIPTION, HEADERS, MEDIA_TYPE
+from space.guest.protocol import under_bash
 from space.model import limits
 from space.model.durations import parse_duration
 from space.model.egress.destinations import StrictModel
@@ -96,10 +97,10 @@ class CreateBuild(Body):
     network_policy: Policy | None = Field(None, description="For RUN. By default, the package mirrors.")
     default_network_policy: Policy | None = Field(None, description="For the template's sandboxes.")
     resources: Resources | None = Field(None, description="For the template's sandboxes; also RUN's minimum.")
-    start_command: Argv | Annotated[list[str], Field(max_length=0)] | None = Field(
-        None, description="By default, ENTRYPOINT and CMD. Empty: none."
+    start_command: StringOrArgv | Annotated[list[str], Field(max_length=0)] | None = Field(
+        None, description="By default, ENTRYPOINT and CMD. An empty list: none. A string runs under bash."
     )
-    ready_command: Argv | None = Field(None, description="Repeated until it succeeds.")
+    ready_command: StringOrArgv | None = Field(None, description="Repeated until it succeeds.")
     ready_port: Port | None = None
     ready_timeout: Duration | None = Field(None, description="By default, 2 minutes.")
     runtime: Short | None = None
@@ -115,8 +116,8 @@ class CreateBuild(Body):
             policy=self.network_policy,
             default_policy=self.default_network_policy,
             resources=ResourceRequest(**dict(self.resources or Resources())),
-            start=self.start_command,
-            ready_command=self.ready_command or [],
+            start=_argv(self.start_command),
+            ready_command=_argv(self.ready_command) or [],
             ready_port=self.ready_port,
             ready_timeout_s=_parse_timeout(self.ready_timeout, limits.MAX_READY_TIMEOUT_S, "ready_timeout"),
             runtime=self.runtime,
@@ -270,6 +271,10 @@ async def _follow(builds: BuildService, caller: Caller, build_id: str, after: in
 
 def _by_registry(logins: list[Login]) -> dict[str, tuple[str, str]]:
     return {login.registry.strip().lower(): (login.username, login.password) for login in logins}
+
+
+def _argv(command: str | list[str] | None) -> list[str] | None:
+    return under_bash(command) if isinstance(command, str) else command
 
 
 def _parse_timeout(duration: str | None, max_s: int, field: str) -> float | None:

@@ -6,8 +6,18 @@ from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar
 
 from fastapi import Query, Request
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 
+from space.guest.protocol import SHELL_NAME_PATTERN
 from space.model import limits
 from space.model.durations import DURATION_PATTERN, parse_duration
 from space.model.errors import InvalidRequest
@@ -85,6 +95,22 @@ def _argv(argv: list[str]) -> list[str]:
     return argv
 
 
+def _string_or_argv(command: object) -> str | list[str]:
+    """A union would report each fault twice, and under its members' names."""
+    if isinstance(command, str):
+        size_of(command, "a string", limits.MAX_ARGUMENT_BYTES)
+        return command
+    return _ARGV.validate_python(command, strict=True)
+
+
+def _shell_name(text: str) -> str:
+    if not re.fullmatch(SHELL_NAME_PATTERN, text):
+        raise ValueError(
+            "must be 1 to 64 letters, digits, dots, dashes or underscores, and begin with a letter or digit"
+        )
+    return text
+
+
 def secret_value(text: str) -> str:
     # Files and shells add a line ending, and editors a byte order mark.
     text = text.removeprefix("\ufeff").strip()
@@ -124,6 +150,11 @@ Metadata = Annotated[
     AfterValidator(_metadata),
 ]
 Argv = Annotated[list[str], Field(min_length=1, max_length=limits.MAX_ARGUMENTS), AfterValidator(_argv)]
+_ARGV: TypeAdapter[list[str]] = TypeAdapter(Argv)
+StringOrArgv = Annotated[str | list[str], PlainValidator(_string_or_argv, json_schema_input_type=Argv | str)]
+ShellName = Annotated[
+    str, AfterValidator(_shell_name), WithJsonSchema({"type": "string", "pattern": f"^{SHELL_NAME_PATTERN}$"})
+]
 Duration = Annotated[
     str, AfterValidator(_duration), WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN})
 ]

@@ -6,7 +6,6 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field, WithJsonSchema, model_validator
 
 from space.api.schemas.fields import (
-    Argv,
     Body,
     DiskMib,
     Duration,
@@ -15,6 +14,8 @@ from space.api.schemas.fields import (
     MemoryMib,
     Metadata,
     SandboxName,
+    ShellName,
+    StringOrArgv,
     UserName,
     Vcpu,
     reject_misspelt_fields,
@@ -25,6 +26,7 @@ from space.control.records.sessions import CommandRequest
 from space.control.records.templates import ImageRequest, Pull
 from space.control.services.lifecycle import TEMPLATE_DEFAULT, SandboxUpdate
 from space.control.services.sandboxes import SandboxRequest
+from space.guest.protocol import under_bash
 from space.model import limits, volumes
 from space.model.durations import parse_duration
 from space.model.egress.destinations import StrictModel
@@ -255,17 +257,14 @@ class TerminalSize(Body):
     rows: int = Field(ge=1, le=65_535)
 
 
-class ProcessOptions(Body):
-    """The options that commands and terminals share."""
+class ProcessEnvironment(Body):
+    """The options that commands, terminals and shells share."""
 
-    synonyms: ClassVar = {
-        "cmd": "command",
-        "args": "command",
+    synonyms: ClassVar[dict[str, str]] = {
         "workdir": "cwd",
         "working_directory": "cwd",
         "env_vars": "env",
         "environment": "env",
-        "timeout_seconds": "timeout",
         "username": "user",
     }
 
@@ -274,20 +273,52 @@ class ProcessOptions(Body):
     )
     env: Env = Field({}, description="Added to the sandbox's variables.")
     user: UserName | None = Field(None, description="By default, the template's.")
+
+
+class ProcessOptions(ProcessEnvironment):
+    """The options that commands and terminals share."""
+
+    synonyms: ClassVar = ProcessEnvironment.synonyms | {
+        "cmd": "command",
+        "args": "command",
+        "timeout_seconds": "timeout",
+    }
+
     timeout: Duration | None = Field(
         None, description="After this long, the command and all its children are killed."
     )
 
-    def to_request(self, argv: list[str], stdin: bool, size: TerminalSize | None) -> CommandRequest:
-        timeout_s = parse_duration(self.timeout) if self.timeout else None
+    def to_request(
+        self, command: str | list[str], stdin: bool, size: TerminalSize | None, shell: str | None = None
+    ) -> CommandRequest:
         return CommandRequest(
-            argv, self.env, self.cwd, self.user, timeout_s, stdin, [size.cols, size.rows] if size else None
+            argv=under_bash(command) if isinstance(command, str) else command,
+            env=self.env,
+            cwd=self.cwd,
+            user=self.user,
+            timeout_s=parse_duration(self.timeout) if self.timeout else None,
+            stdin=stdin,
+            terminal=[size.cols, size.rows] if size else None,
+            is_string=isinstance(command, str),
+            shell=shell,
         )
 
 
+_NOT_IN_A_SHELL = {
+    "cwd": "run `cd`, or give it when you open the shell",
+    "env": "run `export`, or give it when you open the shell",
+    "user": "give it when you open the shell",
+    "pty": "run the command by itself",
+}
+
+
 class CreateCommand(ProcessOptions):
-    command: Argv = Field(
-        description="The program and its arguments. No shell is implied.", examples=[["true"]]
+    command: StringOrArgv = Field(
+        description="A list is a program and its arguments. A string runs under bash, or else `sh`.",
+        examples=[["true"]],
+    )
+    shell: ShellName | None = Field(
+        None, description="The persistent shell that runs the string, after its earlier commands."
     )
     stdin: bool | None = Field(
         None, description="Input comes by WebSocket. If an event stream starts it, it has none."
@@ -304,7 +335,12 @@ class CreateCommand(ProcessOptions):
         for name in ("stdin", "pty"):
             if getattr(self, name) and self.stream is not None:
                 raise InvalidRequest(f"{name} cannot go with stream, which carries no input", field=name)
-        return self.to_request(self.command, bool(self.stdin), self.pty)
+        if self.shell and not isinstance(self.command, str):
+            raise InvalidRequest("a command for a shell must be a string, not a list", field="command")
+        for name, instead in _NOT_IN_A_SHELL.items():
+            if self.shell and getattr(self, name):
+                raise InvalidRequest(f"{name} cannot go with shell; {instead}", field=name)
+        return self.to_request(self.command, bool(self.stdin), self.pty, self.shell)
 
 
 class SendSignal(Body):

@@ -86,6 +86,9 @@ class CommandRequest:
     timeout_s: float | None
     stdin: bool = False
     terminal: list[int] | None = None
+    is_string: bool = False
+    """`argv` gives a string to bash, and another shell may stand in."""
+    shell: str | None = None
 
 
 @dataclass(frozen=True)

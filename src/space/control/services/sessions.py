@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from space.control.db import idempotency, sessions
-from space.control.keyring import Keyring
 from space.control.notifications import Notifications
 from space.control.records.callers import Caller, IdempotencyKey, PageRequest, Principal
 from space.control.records.sandboxes import SandboxRecord
@@ -66,7 +65,7 @@ class SessionService(Service):
         sandbox = await self._sandboxes.get(caller, sandbox_id)
         if isinstance(request, CommandRequest):
             sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.COMMAND)
-            command = await self._resolve(self._database.keyring(), sandbox, request)
+            command = await self.resolve(sandbox, request)
             return await self._insert(caller, sandbox, kind, command, key)
         sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.ACCESS)
         return await self._insert(caller, sandbox, kind, request, key)
@@ -86,7 +85,7 @@ class SessionService(Service):
         """
         sandbox = await self._guests.wake_on_use(sandbox, ActivitySource.COMMAND)
         keyring = self._database.keyring()
-        command = await self._resolve(keyring, sandbox, request, key.digest if key else "")
+        command = await self.resolve(sandbox, request, key.digest if key else "")
         new = NewCommandSession(
             id=IdKind.SESSION.new(),
             sandbox_id=sandbox.id,
@@ -101,6 +100,25 @@ class SessionService(Service):
             return NewSession(sandbox, replace(session, command=command), new.token)
         await self.flush()
         return await self._insert(caller, sandbox, IdKind.SESSION, command, key, with_token=with_token)
+
+    async def resolve(self, sandbox: SandboxRecord, request: CommandRequest, once: str = "") -> CommandSpec:
+        """Applies the template's and the sandbox's defaults. A shell got them when it was opened."""
+        template = await self._guests.manifest(sandbox)
+        return CommandSpec(
+            argv=request.argv,
+            env={}
+            if request.shell
+            else template.env | sandbox.variables(self._database.keyring()) | request.env,
+            cwd=posixpath.join(template.cwd or "", request.cwd) if request.cwd else template.cwd,
+            user=request.user or template.user,
+            timeout_s=request.timeout_s,
+            stdin=request.stdin,
+            terminal=request.terminal,
+            is_in_workdir=not (request.cwd or request.user),
+            accepts_any_shell=request.is_string,
+            once=once,
+            shell=request.shell or "",
+        )
 
     async def authenticate(
         self, token: str, session_id: str
@@ -179,23 +197,6 @@ class SessionService(Service):
                 session = await sessions.insert(connection, sandbox, kind, key, arguments=request)
             token = await sessions.insert_token(connection, session, caller) if with_token else None
         return NewSession(sandbox, session, token)
-
-    async def _resolve(
-        self, keyring: Keyring, sandbox: SandboxRecord, request: CommandRequest, once: str = ""
-    ) -> CommandSpec:
-        """Applies the template's and the sandbox's defaults."""
-        template = await self._guests.manifest(sandbox)
-        return CommandSpec(
-            argv=request.argv,
-            env=template.env | sandbox.variables(keyring) | request.env,
-            cwd=posixpath.join(template.cwd or "", request.cwd) if request.cwd else template.cwd,
-            user=request.user or template.user,
-            timeout_s=request.timeout_s,
-            stdin=request.stdin,
-            terminal=request.terminal,
-            is_in_workdir=not (request.cwd or request.user),
-            once=once,
-        )
 
 
 async def wait_revoked(

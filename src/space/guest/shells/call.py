@@ -27,7 +27,7 @@ class ShellCall:
         self._shell = shell
         self._text = text
         self._group = group
-        self._turn: asyncio.Future[None] = loop.create_future()
+        self._turn: asyncio.Future[int] = loop.create_future()
         self._begun: asyncio.Future[int] = loop.create_future()
         self._killed: asyncio.Future[int] = loop.create_future()
         self._interrupted: asyncio.Future[int] = loop.create_future()
@@ -35,7 +35,7 @@ class ShellCall:
         """Set once the shell has begun the call."""
         shell.turns.append(self._turn)
         if len(shell.turns) == 1:
-            self._turn.set_result(None)
+            self._turn.set_result(0)
 
     async def run(self) -> None:
         turns, status = self._shell.turns, _NOT_RUN
@@ -55,7 +55,7 @@ class ShellCall:
             self.fifos.release()
             turns.remove(self._turn)
             if turns and not turns[0].done():
-                turns[0].set_result(None)
+                turns[0].set_result(0)
             self.exit_status.set_result(status)
 
     async def kill(self) -> None:

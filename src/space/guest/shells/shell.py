@@ -50,7 +50,7 @@ class Shell:
         self.last_exit_code = 0
         self.ending: str | None = None
         """Why it has ended, or is about to."""
-        self.turns: deque[asyncio.Future[None]] = deque()
+        self.turns: deque[asyncio.Future[int]] = deque()
         """One for each unfinished call. The first is done, and is the running call's."""
         self._opened_at = time.time()
         self._loop = asyncio.get_running_loop()

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 
 from space.guest import protocol
 from space.guest.protocol import Op
+from space.model.errors import NotFound
 from space.rpc.agent.client import AgentClient, CommandSpec
 from space.rpc.agent.replies import Ok, ShellEntry
 
@@ -25,6 +26,12 @@ class ShellsClient:
             options=asdict(options),
             once=once,
         )
+
+    async def get(self, name: str) -> ShellEntry:
+        for entry in await self.list():
+            if entry.name == name:
+                return entry
+        raise NotFound(f"the sandbox has no shell {name!r}")
 
     async def list(self) -> list[ShellEntry]:
         return await self._agent.call_with_retry(

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from contextlib import suppress
 
+from space.guest.protocol import under_bash
 from space.model.errors import Conflict, FailedPrecondition
 from space.model.template import START_PROCESS_ID, Manifest, StartCommand
 from space.model.text import printable
@@ -65,7 +66,14 @@ async def _follow(attachment: Attachment, output: bytearray) -> ProcessExit:
 def _command(manifest: Manifest, argv: list[str], *, is_service: bool = False) -> CommandSpec:
     cwd = manifest.cwd or "/"
     return CommandSpec(
-        argv, manifest.env, cwd, manifest.user, None, is_service=is_service, is_in_workdir=True
+        argv,
+        manifest.env,
+        cwd,
+        manifest.user,
+        None,
+        is_service=is_service,
+        is_in_workdir=True,
+        accepts_any_shell=argv == under_bash(argv[-1]),
     )
 
 

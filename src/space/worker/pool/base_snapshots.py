@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from space.guest.protocol import under_bash
 from space.linux import files
 from space.model.digests import digest_of, hex_of
 from space.model.errors import Conflict, GuestError, HostError, InvalidRequest
@@ -31,7 +32,7 @@ _OUTDATED_RETENTION_S = 7 * 86_400
 _WARM_UP_TIMEOUT_S = 120
 # It needs nothing of the template: no shell, no user and no directory.
 _DEFAULT_WARM_UP = CommandSpec(
-    ["/bin/sh", "-c", "echo"], {}, "/", "root", _WARM_UP_TIMEOUT_S, accepts_any_shell=True
+    under_bash("echo"), {}, "/", "root", _WARM_UP_TIMEOUT_S, accepts_any_shell=True
 )
 
 logger = logging.getLogger(__name__)
