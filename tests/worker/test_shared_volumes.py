@@ -29,7 +29,9 @@ from space.worker.storage.disk_buffer import DiskBuffer
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.volume_images import VolumeCache
+from tests.harness import host
 from tests.harness.disks import stored_mib
+from tests.harness.waiting import eventually
 
 KEYRING = Keyring().with_new_key()
 OURS, THEIRS = (KEYRING.object_keys(uuid7()) for _ in range(2))
@@ -92,6 +94,7 @@ def settings(requires_root, tmp_path_factory):
     made.installation.runtime_dir.mkdir(parents=True)
     (store := LocalStore(made.installation)).open()
     yield made
+    eventually(lambda: not host.processes_that_mention(f"{made.data_dir}/"), "every jail to end")
     store.close()
     made.installation.runtime_dir.rmdir()
 

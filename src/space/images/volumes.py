@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -55,6 +56,7 @@ def unpack(name: str, tar: Path, tree: Path, timeout_s: float, check: Callable[[
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env={"PATH": PATH, "LC_ALL": "C.UTF-8"},
+                start_new_session=True,
             ) as process,
         ):
             try:
@@ -63,7 +65,8 @@ def unpack(name: str, tar: Path, tree: Path, timeout_s: float, check: Callable[[
                     with suppress(subprocess.TimeoutExpired):
                         return _checked_report(name, *process.communicate(timeout=_CHECK_EVERY_S))
             finally:
-                process.kill()
+                if process.returncode is None:  # All of it, or a jail that is still starting waits for ever.
+                    os.killpg(process.pid, signal.SIGKILL)
         raise FailedPrecondition(f"unpacking volume {name} took longer than the limit of {timeout_s:g} s")
 
     report = run("unpack", _FOR_FILES, tar)
@@ -75,7 +78,7 @@ def unpack(name: str, tar: Path, tree: Path, timeout_s: float, check: Callable[[
 
 def _command(step: str, tree: Path, capabilities: Iterable[str]) -> list[str | Path]:
     jail = Jail().host_programs().host_python().own_processes()
-    jail.options("--unshare-net", "--new-session", "--die-with-parent").write(tree, "/tree")
+    jail.options("--unshare-net", "--die-with-parent").write(tree, "/tree")
     jail.read(Path(volume_unpacker.__file__), "/code/volume_unpacker.py")
     jail.read(Path(members.__file__), "/code/space/guest/fs/members.py")
     # It stays root, which gets its bounding set and nothing else.
