@@ -58,6 +58,9 @@ MEASURES = {
     "suspend_at_256_MiB": (None, None),
     "wake_at_256_MiB": ("bare restore", "at most 1.25"),
     "stored_after_10_MB_at_256_MiB": (None, "under 30 MB"),
+    "first_reader": (None, None),
+    "further_reader": ("a reader of 1 MiB", "at most 1.25"),
+    "ten_readers_disk": ("the first reader", "at most 1.5"),
     "fork_of_1_at_256_MiB": (None, None),
     "fork_of_10_at_256_MiB": ("a fork of 1", "at most 5"),
     "rollback_at_256_MiB": ("bare restore", None),
@@ -170,7 +173,7 @@ def bench(server, options):
 @pytest.mark.exhaustive
 def test_every_measure_has_its_baseline_and_target(own_server):
     sizes = "--memory=256 --transfer=20 --fork-files=12 --work=compute --crowd=2 --sandboxes=1"
-    sizes += " --tasks=2 --image-base=4"
+    sizes += " --tasks=2 --image-base=4 --volume-files=4"
     report = bench(own_server, sizes)
     assert report["runtime"]
     assert report["accelerator"]

@@ -22,6 +22,7 @@ class Section(StrEnum):
     SCALE = "scale"
     LIFECYCLE = "lifecycle"
     IMAGES = "images"
+    VOLUMES = "volumes"
 
 
 class Workload(StrEnum):
@@ -44,6 +45,7 @@ class Plan:
     tasks: int
     image_base_mib: int
     sandboxes: int
+    volume_files_mib: int
 
     @property
     def slow_samples(self) -> int:

@@ -19,6 +19,7 @@ from space.bench import (
     lifecycle,
     scale,
     transfers,
+    volumes,
     work,
 )
 from space.bench.baselines import BareRuntime
@@ -57,6 +58,7 @@ _SECTIONS: dict[Section, tuple[str, Callable[[Testbed, Plan], Awaitable[list[Row
     Section.SCALE: ("Idle sandboxes", scale.measure),
     Section.LIFECYCLE: ("Lifecycle", lifecycle.measure),
     Section.IMAGES: ("Images", images.measure),
+    Section.VOLUMES: ("Readers of a volume", volumes.measure),
 }
 
 

@@ -55,6 +55,9 @@ def bench(
     image_base: Annotated[
         str, typer.Option(metavar="SIZE", help="The base layer of those images; each adds a twentieth.")
     ] = "200",
+    volume_files: Annotated[
+        str, typer.Option(metavar="SIZE", help="The files of the volume that ten sandboxes read.")
+    ] = "200",
 ) -> None:
     """Measure this host, beside runc, podman and the bare runtime. All sections take about 20 minutes."""
     from space.bench.run import benchmark
@@ -73,6 +76,7 @@ def bench(
         tasks=tasks,
         image_base_mib=max(mebibytes(image_base, "--image-base") or 0, 4),
         sandboxes=sandboxes,
+        volume_files_mib=max(mebibytes(volume_files, "--volume-files") or 0, 4),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch server is taken down.
     report = benchmark(load_settings(runtime=runtime), Terminal(assume_yes=yes), plan)
