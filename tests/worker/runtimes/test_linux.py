@@ -17,10 +17,8 @@ print(entry.raw[:6] != asked[:6], os.environ.get("EVENT_NOPOLL"))
 
 @pytest.mark.parametrize("user", ["root", "user"])
 def test_dev_tty_is_the_commands_terminal_whatever_its_streams_are(sandbox, user):
-    script = (
-        "exec </dev/null >/dev/null 2>&1; echo hello >/dev/tty; sh -c 'read a </dev/tty; echo $a$a >/dev/tty'"
-    )
-    process = sandbox.stream(script, pty=True, user=user)
+    script = "echo hello >/dev/tty; read a </dev/tty; echo $a$a >/dev/tty"
+    process = sandbox.stream(f"sh -c '{script}' </dev/null >/dev/null 2>&1; exit", pty=True, user=user)
     until(process, b"hello")
     process.write("ab\n")
     until(process, b"abab")
@@ -59,7 +57,7 @@ def test_setuid_programs_work_as_on_linux(create, is_debians_gvisor):
         pytest.skip("it ignores setuid bits")
     sandbox, old, new = create(), "the-old-password", "a-different-one-9"
     sandbox.run(f"echo user:{old} | chpasswd; echo root:{old} | chpasswd").check()
-    sandbox.run("echo 'user ALL=(ALL) /usr/bin/id' >/etc/sudoers.d/user").check()
+    sandbox.run("echo 'user ALL=(ALL) /usr/bin/id' >/etc/sudoers.d/user; gpasswd -d user sudo").check()
 
     def as_user(script, *typed):
         return sandbox.run(script, user="user", input="".join(f"{line}\n" for line in typed))
