@@ -30,6 +30,7 @@ _COMMANDS = {
     "processes": "ps kill",
     "logs": "logs",
     "info": "info",
+    "ssh": "ssh ssh-config ssh-proxy",
     "files": "cp file",
     "ports": "port-forward port",
     "lifecycle": "pause suspend wake stop start resize fork checkpoint rollback set-timeout events",

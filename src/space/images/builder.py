@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from space.guest import protocol
-from space.images import kernel, system
+from space.images import kernel, ssh, system
 from space.images.artifacts import Artifacts
 from space.images.cache import ArtifactCache, Progress, source_digest, stamp
 from space.images.debian import Debian, debian_architecture
@@ -35,6 +35,7 @@ class ImageBuilder:
             "busybox-static",
             "python3-minimal",
             "libpython3-stdlib",
+            *ssh.PACKAGES,
         ]
         return self.debian.unpacked("the guest's kernel and system", packages)
 

@@ -8,6 +8,7 @@ from space.guest.process.spool import BACKGROUND
 from space.images.ext4 import make_ext4
 from space.images.kernel import SCRIPTS
 from space.images.programs import copy_out, libraries
+from space.images.ssh import add_ssh
 from space.linux.commands import run
 from space.linux.libc import loader
 from space.model.limits import MIB
@@ -41,6 +42,7 @@ def build_system(packages: Path, root: Path) -> None:
     extensions = [f"/usr/lib/{python}/lib-dynload/{path.name}" for path in standard.glob("lib-dynload/*.so")]
     for library in libraries(packages, ["/usr/bin/python3", *extensions]):
         copy_out(packages, library, root / "lib" / ("loader" if library == loader() else Path(library).name))
+    add_ssh(packages, root)
 
     argv: list[str | Path] = [root / "lib/loader", "--library-path", root / "lib", root / "bin/interpreter"]
     argv += ["-I", "-S", "-B", "-m", "compileall", "-q", "-f", "--invalidation-mode=unchecked-hash"]
