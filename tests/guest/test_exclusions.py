@@ -125,14 +125,25 @@ def grow(directory, chance, depth):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_copy_has_the_files_that_git_would_add(tmp_path, seed):
+def test_a_copy_has_the_files_that_git_tracks_or_would_add(tmp_path, seed):
     chance = random.Random(seed)
-    git(tmp_path, "init", "-q")
+    git(tmp_path, "init", "-q", f"--object-format={'sha256' if seed % 2 else 'sha1'}")
     make_tree(tmp_path, {".git/info/exclude": "/*/ab\n-\n", ".gitignore": "!/*/-\n/*/*/A\n"})
     ignored = 0
     for number in range(30):
         grow(top := tmp_path / f"tree{number}", chance, 3)
-        listed = git(top, "ls-files", "-z", "--others", "--exclude-standard")
+        forced = chance.sample(sorted(downloaded(top, gitignore=False)), 3)
+        git(
+            top,
+            "--literal-pathspecs",
+            "add",
+            "--force",
+            *["--intent-to-add"] * (seed % 3 == 1),
+            "--",
+            *forced,
+        )
+        git(top, "update-index", "--index-version", str(2 + seed % 3))
+        listed = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
         expected = set(map(os.fsdecode, listed.split(b"\0")[:-1]))
         assert downloaded(top) == uploaded(top) == expected, top
         ignored += len(downloaded(top, gitignore=False) - expected)
@@ -151,6 +162,18 @@ class TestBothDirections:
     def test_a_directory_that_is_named_is_copied_even_if_git_ignores_it(self, tmp_path, copied):
         make_tree(tmp_path, {".git/": "", ".gitignore": "build/\n*.o", "build/a": "", "build/a.o": ""})
         assert copied(tmp_path / "build") == {"a"}
+
+    def test_a_linked_worktree_has_its_own_index_and_its_repositorys_patterns(self, tmp_path, copied):
+        names = {f"out/{'n' * 200}/a", "out/b"}  # Version 4 needs two bytes to say what the second drops.
+        main = make_tree(tmp_path / "main", dict.fromkeys(names, ""))
+        git(main, "init", "-q")
+        git(main, "add", ".")
+        git(main, "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-qm", "first")
+        git(main, "worktree", "add", "-q", linked := tmp_path / "linked")
+        git(linked, "update-index", "--index-version", "4")
+        make_tree(tmp_path, {"main/.git/info/exclude": "out", "linked/out/c": ""})
+        assert copied(linked) == {".git", *names}
+        assert copied(linked, ["!out/", "b"]) == {".git", "out/c", *names} - {"out/b"}
 
     def test_patterns_start_at_the_top_and_win_over_ignore_files(self, tmp_path, copied):
         names = ["a.o", "a.so", "keep.log", "other.log", "build/x", "src/build/x", "src/a.o"]
@@ -185,9 +208,19 @@ def test_a_bad_pattern_is_refused(tmp_path, pattern, words):
         uploaded(tmp_path, [pattern])
 
 
-def test_an_ignore_file_that_cannot_be_used_fails_the_copy(tmp_path):
-    with pytest.raises(InvalidRequest, match=r"\.gitignore is longer than"):
-        uploaded(make_tree(tmp_path, {"sub/.gitignore": "#" * 2**21}))
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("sub/.gitignore", "#" * 2**21, "gitignore is longer than"),
+        (".git/index", b"DIRC", "index is damaged"),
+        (".git/index", b"DIRC\0\0\0\2\xff\xff\xff\xff" + bytes(999), "index is damaged"),
+        (".git/index", b"DIRC\0\0\0\4\0\0\0\1" + b"\xff" * 999, "index is damaged"),
+    ],
+    ids=["long", "short", "overcounted", "endless"],
+)
+def test_a_file_of_gits_that_cannot_be_used_fails_the_copy(tmp_path, name, content, words):
+    with pytest.raises(InvalidRequest, match=words):
+        uploaded(make_tree(tmp_path, {name: content, "sub/a": "", "b": "", ".gitignore": "b"}))
 
 
 @pytest.mark.parametrize("name", [".git/hooks/pre-commit", "./sub//.git/config"])

@@ -117,6 +117,7 @@ def test_grep_reads_every_regular_file_once_and_nothing_else(tree):
     names = [".env", ".hub/c.py", "[x]", "a.py", "b.txt", "src/d.py", "src/deep/f.py", "src/e.js", "\udcff"]
     assert grep(tree, "word") == [*(f"{name}:1:word" for name in names), "binary: 1"]
     assert grep(tree, "word", glob=["src/*.py", "?.txt"]) == ["b.txt:1:word", "src/d.py:1:word"]
+    assert grep(tree, "word", glob=["src/", "!*.js"]) == ["src/d.py:1:word", "src/deep/f.py:1:word"]
 
 
 def test_gitignore_also_leaves_out_the_git_directory(tmp_path):

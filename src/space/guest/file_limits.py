@@ -18,7 +18,7 @@ MAX_LINES_BYTES = 4 * MIB
 """The size of those lines."""
 MAX_COUNTED_CHARS = 64 * MIB
 """How far a read goes on after its last line, to count the file's lines."""
-LINES_TIMEOUT_S = 60
+LINES_TIMEOUT_S = 45
 """The time to reach a line."""
 DEFAULT_RESULTS = 1000
 """A search's paths or matches, by default."""
@@ -46,3 +46,5 @@ MAX_PATTERNS = 1024
 """Globs or patterns to exclude in one call, after their braces are expanded."""
 MAX_IGNORE_FILE_BYTES = MIB
 """A `.gitignore`."""
+MAX_GIT_INDEX_BYTES = 256 * MIB
+"""A repository's index, which says what git tracks although it is ignored."""

@@ -19,10 +19,11 @@ SHOW = "cd /data; stat -c '%N %a %u %g %h' dir soft; stat -c '%a %u %g %h %y' ha
 
 # Python, since the shell cannot make all of these. With `True`, the runtime has every kind.
 MAKE = """
-import os, socket, stat, sys
+import os, socket, stat, struct, sys
 os.chdir("/data")
 for name in (b"odd\\xff\\nname", b"-", b" ", b"n" * 255):
     open(name, "w").write("x")
+os.mkdir("sticky"); os.chmod("sticky", 0o1777); os.chown(" ", 3_000_000, 7); os.chmod(" ", 0o6751)
 os.mkfifo("pipe"); os.symlink("nowhere", "link"); os.link("link", "same link", follow_symlinks=False)
 socket.socket(socket.AF_UNIX).bind("socket")
 with open("vast", "wb") as file:
@@ -30,9 +31,13 @@ with open("vast", "wb") as file:
         file.seek(offset); file.write(b"data")
     file.truncate(3 * 2**29)
 if sys.argv[1] == "True":
-    os.setxattr("-", b"user.odd=%41\\xff", b"\\0\\xff\\n")
+    os.setxattr("-", b"user.odd=%41\\xff", b"\\0\\xff\\n"); os.setxattr("sticky", "user.empty", b"")
 if sys.argv[2] == "True":
     os.setxattr("-", "trusted.note", b"x"); os.mknod("null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    entries = ((1, 7, -1), (2, 5, 1000), (4, 5, -1), (16, 5, -1), (32, 0, -1))
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr("-", "system.posix_acl_access", acl); os.setxattr("sticky", "system.posix_acl_default", acl)
+os.lchown("link", 5, 6); os.utime("-", ns=(0, 1_234_567_890_123_456_789)); os.utime("sticky", (0, 86_400))
 for _ in range(25):
     os.mkdir("d" * 200); os.chdir("d" * 200)
 open("deep", "w").write("deep"); os.link("deep", "/data/shallow")
@@ -50,6 +55,7 @@ def show(depth):
         links = name not in (b"pipe", b"socket") and status.st_nlink  # gVisor counts two for its own.
         sizes = None if is_directory else (status.st_size, links, status.st_blocks < 8192)
         print(depth, name, oct(status.st_mode), status.st_rdev, sizes, ascii(sorted(attributes.items())))
+        print(status.st_uid, status.st_gid, status.st_mtime_ns)
         if is_directory:
             os.chdir(name); show(depth + 1); os.chdir("..")
 os.chdir("/data"); show(0)

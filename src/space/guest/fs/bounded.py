@@ -29,7 +29,7 @@ def stopped(reason: str) -> Message:
 
 def run(host: HostConnection, search: Search, timeout_s: float) -> Message:
     """Queues what the search has found by its end or its deadline, and returns the last reply."""
-    reader, writer = os.pipe()
+    (reader, writer), deadline = os.pipe(), time.monotonic() + timeout_s
     try:
         try:
             if not (pid := os.fork()):
@@ -39,7 +39,7 @@ def run(host: HostConnection, search: Search, timeout_s: float) -> Message:
         finally:
             os.close(writer)
         try:
-            output, is_late = _collect(host, reader, timeout_s)
+            output, is_late = _collect(host, reader, deadline)
         finally:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -52,9 +52,9 @@ def run(host: HostConnection, search: Search, timeout_s: float) -> Message:
     return found[-1]
 
 
-def _collect(host: HostConnection, reader: int, timeout_s: float) -> tuple[bytearray, bool]:
+def _collect(host: HostConnection, reader: int, deadline: float) -> tuple[bytearray, bool]:
     """Returns the output, and whether the time is up. Raises ConnectionError once nobody wants it."""
-    output, deadline, beat_at = bytearray(), time.monotonic() + timeout_s, time.monotonic() + HEARTBEAT_S
+    output, beat_at = bytearray(), time.monotonic() + HEARTBEAT_S
     while True:
         (poll := select.poll()).register(reader, select.POLLIN)
         poll.register(host, select.POLLIN)

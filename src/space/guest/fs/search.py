@@ -80,7 +80,10 @@ def find_lines(
     with _blaming("pattern"):
         search = LineSearch(pattern, literal=literal, ignore_case=ignore_case, context=context)
     with _blaming("glob"):
-        wanted = Globs(glob or ["*"], hidden=True, at_any_depth=True)
+        # As in ripgrep, a glob that starts with ! leaves files out.
+        exclude = [*(each[1:] for each in glob if each.startswith("!")), *exclude]
+        included = [each + "**" * each.endswith("/") for each in glob if not each.startswith("!")]
+        wanted = Globs(included or ["*"], hidden=True, at_any_depth=True)
     omissions = _Omissions()
     for found in _walk(top, wanted, exclude, gitignore) if Path(top).is_dir() else [Found(top, True)]:
         if isinstance(found, Skipped):

@@ -6,15 +6,16 @@ Git matches bytes, so patterns and paths are held here with one character for ea
 import codecs
 import os
 import re
-import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from space.guest.file_limits import MAX_IGNORE_FILE_BYTES, MAX_PATTERN_BYTES, MAX_PATTERNS
 from space.guest.patterns import wildcards
+from space.guest.patterns.repository import Repository, read_regular
 from space.guest.patterns.wildcards import PatternError
 
 _DIRECTORY_MARK = "\0"
@@ -46,19 +47,37 @@ class _Rules:
         return None
 
 
-class _Scope(NamedTuple):
+@dataclass(frozen=True)
+class _Scope:
+    """What applies to the names in one directory."""
+
     directory: str
     """Empty, or ending in a slash."""
-    layers: tuple[tuple[int, _Rules], ...]
-    """The ignore files that apply, strongest first, each with the length of its directory's path."""
+    layers: tuple[tuple[int, _Rules], ...] = ()
+    """The ignore files, strongest first, each with the length of its directory's path."""
+    repository: tuple[int, Repository] | None = None
+    is_ignored: bool = False
+    """Whether it is entered only for the files that git tracks."""
     is_in_git_directory: bool = False
+
+    def ignores(self, subject: str) -> bool:
+        if self.is_ignored:
+            return True
+        verdicts = (rules.judge(subject, start, len(self.directory)) for start, rules in self.layers)
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+    def tracks(self, path: str, is_directory: bool) -> bool:
+        if not self.repository:
+            return False
+        start, repository = self.repository
+        return repository.tracks(path[start:], is_directory)
 
 
 class Exclusions:
     """`patterns` are relative to `top`, and win over ignore files. They can also have `{a,b}`.
 
     With `gitignore`, it reads each `.gitignore` from the repository's root down, and `.git/info/exclude`.
-    Those never apply inside `.git`, nor inside another repository.
+    Those never apply to a file that git tracks, inside `.git`, or inside another repository.
     """
 
     def __init__(self, top: Path, patterns: Sequence[str] = (), gitignore: bool = False) -> None:
@@ -70,41 +89,50 @@ class Exclusions:
             repositories = (each for each in (top, *top.parents) if os.path.lexists(each / ".git"))
             self._root = next(repositories, top)
             self._prefix = "".join(f"{_as_bytes(part)}/" for part in top.relative_to(self._root).parts)
-            self._scopes.append(self._enter(_Scope("", ()), ""))
+            self._scopes.append(self._enter(_Scope(""), ""))
 
     def excludes(self, name: str, is_directory: bool) -> bool:
         """`name` is relative to the top, with slashes. Ask only if no directory above it is excluded.
 
-        A link is not a directory. It raises OSError or PatternError for an ignore file that it cannot use.
+        A link is not a directory. It raises OSError or PatternError for a file of git's that it cannot use.
         """
         path = self._prefix + _as_bytes(name)
         name_start, subject = path.rfind("/") + 1, f"{path}/{_DIRECTORY_MARK * is_directory}"
         verdict = self._given.judge(subject, len(self._prefix), name_start)
-        if verdict is None and self._scopes and path[name_start:] != ".git":
-            for start, rules in self._scope_of(path[:name_start]).layers:
-                if (verdict := rules.judge(subject, start, name_start)) is not None:
-                    break
-        return bool(verdict)
+        if verdict is not None or not self._scopes or path[name_start:] == ".git":
+            return bool(verdict)
+        scope = self._scope_of(path[:name_start])
+        return scope.ignores(subject) and not scope.tracks(path, is_directory)
 
     def _scope_of(self, directory: str) -> _Scope:
         """Keeps only the scopes above the latest directory, which is all that a walk needs."""
         while not directory.startswith(self._scopes[-1].directory):
             self._scopes.pop()
         while (scope := self._scopes[-1]).directory != directory:
-            self._scopes.append(
-                self._enter(scope, directory[: directory.index("/", len(scope.directory)) + 1])
-            )
+            end = directory.index("/", len(scope.directory)) + 1
+            self._scopes.append(self._enter(scope, directory[:end]))
         return scope
 
     def _enter(self, parent: _Scope, directory: str) -> _Scope:
         if parent.is_in_git_directory or f"/{directory}".endswith("/.git/"):
-            return _Scope(directory, (), is_in_git_directory=True)
-        local, layers = self._root / os.fsdecode(directory.encode("latin-1")), parent.layers
-        files = [local / ".gitignore"]
+            return _Scope(directory, is_in_git_directory=True)
+        local = self._root / os.fsdecode(directory.encode("latin-1"))
         if os.path.lexists(local / ".git"):
-            files, layers = [*files, local / ".git/info/exclude"], ()
-        own = tuple((len(directory), _Rules(rules)) for file in files if (rules := _read_rules(file)))
-        return _Scope(directory, own + layers)
+            repository = Repository(local)
+            layers = _read_layers(directory, local / ".gitignore", repository.exclude_file)
+            return _Scope(directory, layers, (len(directory), repository))
+        subject = directory + _DIRECTORY_MARK
+        is_named = len(directory) <= len(self._prefix) or (
+            self._given.judge(subject, len(self._prefix), len(parent.directory)) is False
+        )
+        if not is_named and parent.ignores(subject):
+            return replace(parent, directory=directory, is_ignored=True)
+        layers = _read_layers(directory, local / ".gitignore") + parent.layers
+        return _Scope(directory, layers, parent.repository)
+
+
+def _read_layers(directory: str, *files: Path) -> tuple[tuple[int, _Rules], ...]:
+    return tuple((len(directory), _Rules(rules)) for file in files if (rules := _read_rules(file)))
 
 
 def _parse_given(patterns: Sequence[str]) -> list[_Rule]:
@@ -126,14 +154,7 @@ def _parse_given(patterns: Sequence[str]) -> list[_Rule]:
 
 def _read_rules(path: Path) -> list[_Rule]:
     """Like git, it passes over a link, and over a line that is no pattern."""
-    try:
-        if not stat.S_ISREG(path.lstat().st_mode):
-            return []
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    with path.open("rb") as file:
-        if len(content := file.read(MAX_IGNORE_FILE_BYTES + 1)) > MAX_IGNORE_FILE_BYTES:
-            raise PatternError(f"{path} is longer than {MAX_IGNORE_FILE_BYTES} bytes")
+    content = read_regular(path, MAX_IGNORE_FILE_BYTES)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell's `>` writes it.
         content = content.decode("utf-16", "replace").encode()
     rules = []
