@@ -43,6 +43,7 @@ FIELDS = {
     "code": "1",
     **dict.fromkeys(("path", "old_path", "new_path"), "/tmp"),
     "length": 1,
+    **dict.fromkeys(("old_text", "new_text", "pattern"), "x"),
     "data_base64": "",
     "entries": [{"path": "/tmp/x", "data_base64": ""}],
     "port": 80,

@@ -35,6 +35,7 @@ def test_a_tilde_is_the_users_home(box, tmp_path):
 def test_a_tilde_is_the_home_that_commands_have(server):
     sandbox = server.client.create(env={"HOME": "/srv/elsewhere"})
     assert sandbox.files.write("~/x", "").path == sandbox.run("printf %s ~/x").stdout == "/srv/elsewhere/x"
+    assert sandbox.run("pwd", cwd="~").stdout == "/srv/elsewhere\n"
 
 
 def test_a_multipart_upload_keeps_its_names(box):

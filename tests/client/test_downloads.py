@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from space import Client, InvalidRequest, Sandbox
+from space.cli import file_locations
 from space.cli import files as cli
 from space.model.errors import GuestError
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
@@ -75,7 +76,7 @@ def test_the_caller_sets_the_limit_whatever_size_the_guest_claims(sending, tmp_p
 
 
 def test_cp_takes_the_limit_as_a_size(sending, tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "connected", lambda _: sending("directory", archive(MIB, 1)))
+    monkeypatch.setattr(file_locations, "connected", lambda _: sending("directory", archive(MIB, 1)))
 
     def cp(*arguments):
         return CliRunner().invoke(cli.app, ["cp", *arguments])

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple, Protocol
 
 from space.guest import variables
-from space.guest.accounts import Account, find_account
+from space.guest.accounts import Account, expand_home, find_account
 from space.guest.kernels.interface import Group, GuestKernel
 from space.guest.process.input import set_size
 from space.guest.process.launch import BUSYBOX, ROOT_GROUPS, DirectoryError, Launch, launch, search_path
@@ -65,7 +65,8 @@ class Spawner:
 
     async def spawn(self, command: SpawnRequest, group: Group) -> SpawnedCommand:
         account = find_account(command.user)
-        cwd = working_directory(command.cwd, account)
+        home = command.env.get("HOME") or account.home
+        cwd = working_directory(command.cwd and expand_home(command.cwd, home), account)
         size = command.terminal
         env = _default_variables(account, has_terminal=bool(size)) | command.env
         argv = command.argv
