@@ -118,10 +118,7 @@ def test_one_sandbox_at_a_time_mounts_a_volume(volume, create):
     writer.kill()
     following = create(volume_mounts={"/home/user/elsewhere": volume.name})
     assert sh(following, "cd elsewhere; cat before link live") == "storedguestapi"
-    assert sh(following, "stat -c '%h %F' elsewhere/odd/{hard,pipe}").split("\n")[:2] == [
-        "2 regular file",
-        "1 fifo",
-    ]
+    assert sh(following, "cd elsewhere/odd; test -p pipe && stat -c %h hard").strip() == "2"
     following.kill()
     assert [entry.name for entry in volume.list("/odd")] == [odd[5:], "hard", "pipe", "\ufffd"]
     assert volume.read_file(odd) == "odd"

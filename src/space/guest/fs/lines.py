@@ -53,6 +53,7 @@ def read_lines(
     encoding: str | None,
     **_: object,
 ) -> Message:
+    text.require_regular_path(path)
     window = Window(start_line, limit, max_bytes)
     with host.heartbeats():
         total = _fill(window, path, text.read_blocks(path, max_bytes, encoding))

@@ -31,6 +31,7 @@ def grep(host: HostConnection, path: str, timeout_s: float, **options: Any) -> M
     if Path(top := str(Path(path).absolute())).is_dir():
         os.scandir(top).close()
     else:
+        text.require_regular_path(top)
         next(text.read_blocks(top, 0), None)  # What a walk would pass over is an error here.
     return bounded.run(host, lambda: find_lines(top, **options), timeout_s)
 

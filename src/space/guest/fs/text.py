@@ -30,9 +30,13 @@ class LongLine(NamedTuple):
     start: str
 
 
+def require_regular_path(path: str) -> None:
+    """Call it before opening a path of unknown type. Opening a device or a pipe has effects of its own."""
+    require_regular(path, os.stat(path))  # noqa: PTH116
+
+
 @contextmanager
 def open_regular(path: str) -> Iterator[int]:
-    require_regular(path, os.stat(path))  # noqa: PTH116 - Opening a device or a pipe has effects of its own.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         require_regular(path, os.fstat(fd))
