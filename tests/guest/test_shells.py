@@ -166,6 +166,21 @@ async def test_a_kill_abandons_the_rest_of_the_call_and_keeps_the_shell(host):
     assert b"'' " in (await host.run("trap")).stdout.partition(b"INT")[0]
 
 
+@each_shell
+@with_shell
+async def test_a_kill_reaches_a_shell_that_waits_for_a_stalled_reader(host):
+    process = host.start("x=kept; while :; do printf %9999s; printf %9999s >&2; done")
+    with process.log.reading(0):
+
+        async def has_stalled():
+            return not process.log.has_room
+
+        await until(has_stalled)
+        await asyncio.sleep(0.05)  # For the pipe to fill too.
+        await process.kill()
+    assert await host.run("echo $x") == Outcome(0, b"kept\n")
+
+
 @bash_only
 @with_shell
 async def test_a_timeout_at_any_moment_leaves_the_shell_whole(host):

@@ -30,6 +30,8 @@ _IN_A_GUEST = [
     ("One command's output on disk, or its background log", f"{spool.MAX_COMMAND_BYTES // _GIB} GiB"),
     ("All output on disk, and never over half of the free disk", f"{spool.MAX_SANDBOX_BYTES // _GIB} GiB"),
     ("Background logs that are kept after their writers have ended", f"{background.MAX_ENDED:,}"),
+    ("Open persistent shells", f"{protocol.MAX_SHELLS:,}"),
+    ("Ended shells that are kept, to say why they ended", f"{protocol.MAX_ENDED_SHELLS:,}"),
     ("Concurrent file calls and watches", f"{helpers.MAX_FILE_CALLS:,}"),
     ("Idle processes that are kept for later file calls", f"{helpers.MAX_IDLE_HELPERS:,}"),
     ("Entries in a page of a directory listing", f"{protocol.MAX_LISTED_FILES:,}"),

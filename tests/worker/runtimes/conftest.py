@@ -10,6 +10,9 @@ from space.model.runtimes import Isolation
 _REPETITIVE = {
     "test_each_sandbox_has_a_boot_id_that_it_keeps",
     "test_setuid_programs_work_as_on_linux",
+    "test_a_shell_is_saved_and_copied_with_its_sandbox",
+    "test_strings_and_shells_use_the_best_shell_that_there_is",
+    "test_a_shell_outlives_a_memory_hog_and_says_if_it_was_one",
     "test_a_pattern_that_would_fill_the_memory_costs_only_its_file",
     "test_a_repeated_edit_is_applied_once_also_in_a_fork_and_after_a_restart",
     "test_edits_and_a_stuck_search_go_on_through_a_fork",

@@ -45,11 +45,12 @@ class Shells:
                 raise CallError("conflict", f"a shell named {name!r} is already open; use it, or close it")
             if sum(map(self._is_open, self._openings)) >= MAX_SHELLS:
                 raise CallError("failed_precondition", f"the sandbox has {MAX_SHELLS} shells open; close one")
+            request, home = from_message(SpawnRequest, options), self._kernel.new_group()
             self._by_name.pop(name, None)
             opened = asyncio.get_running_loop().create_future()
             self._openings[name] = once, opened
             # In a task of its own, which a save that cuts the connection does not cancel.
-            self._tasks.create_task(self._keep(name, from_message(SpawnRequest, options), opened))
+            self._tasks.create_task(self._keep(name, request, home, opened))
         if error := await asyncio.shield(opened):
             raise error
         return self._find(name).describe()
@@ -97,10 +98,10 @@ class Shells:
         return name in self._openings and not (name in self._by_name and self._by_name[name].ending)
 
     async def _keep(
-        self, name: str, options: SpawnRequest, opened: "asyncio.Future[CallError | None]"
+        self, name: str, options: SpawnRequest, home: Group, opened: "asyncio.Future[CallError | None]"
     ) -> None:
         """Owns a shell from its start to its end."""
-        home, shell = self._kernel.new_group(), None
+        shell = None
         try:
             shell = await Shell.spawn(
                 name, options, self._spawner, home, self._directory / os.urandom(4).hex()
