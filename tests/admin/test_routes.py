@@ -244,9 +244,8 @@ def test_another_projects_key_finds_nothing(walk, victim):
         return {name[8:] for name, answer in lists.items() if any(each in answer.text for each in telling)}
 
     every = {"sandboxes", "snapshots", "volumes", "operations", "lifecycle-events", "egress-events"}
-    assert (
-        lists_that_tell(colleague) == lists_that_tell(admin) == every | {"usage/sandboxes", "sandboxes:find"}
-    )
+    assert lists_that_tell(colleague) == every | {"usage/sandboxes", "sandboxes:find"}
+    assert lists_that_tell(admin) == every | {"usage/sandboxes"}  # It finds names in its own project only.
     assert lists_that_tell(neighbour) == set()
 
 

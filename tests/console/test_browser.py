@@ -236,8 +236,11 @@ def test_looking_at_a_sandbox_neither_keeps_it_awake_nor_wakes_it(page, tenant):
 
 
 def test_the_tree_shows_forks_and_checkpoints(page, tenant):
-    sandbox = tenant.client.create(name="first")
+    sandbox = tenant.client.create(name="draft")
     sign_in(page, tenant.http, f"sandboxes/{sandbox.id}/tree")
+    press(page, "Rename")
+    answer(page, "Rename", Name="first")
+    expect(page.get_by_role("heading", level=1)).to_have_text("first")
     press(page, "Checkpoint")
     answer(page, "Checkpoint", Name="kept")
     press(page, "Fork")
