@@ -103,7 +103,7 @@ def test_the_credentials_guide(follow, shared_lab):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("guide", ["agents", "commands", "evaluations", "rollouts"])
+@pytest.mark.parametrize("guide", ["agents", "commands", "evaluations", "rollouts", "shells"])
 def test_the_other_guides(follow, guide):
     follow("sh", "space up --detach")
     follow_page(follow, f"docs/{guide}.md")
