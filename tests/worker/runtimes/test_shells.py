@@ -76,7 +76,7 @@ def test_strings_and_shells_use_the_best_shell_that_there_is(create):
         assert shell.info().is_bash == program.endswith("bash")
         assert said(shell.run("x=1; echo $0")) == (0, f"{program}\n", "")
         assert shell.run('echo "open').exit_code == 2
-        for endless in ["f() { while :; do :; done; }; echo; f", "x=$(echo >&2; sleep 999)"]:
+        for endless in ["f() { while :; do :; done; }; echo; f", "unset x $(echo >&2; sleep 999)"]:
             (process := begun(shell.stream(f"{endless}; x=2"))).kill()
             assert process.wait().exit_code == 137
         assert said(shell.run("echo $x")) == (0, "1\n", "")

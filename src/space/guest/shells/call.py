@@ -135,8 +135,8 @@ class ShellCall:
         for _ in range(GRACE_STEPS):
             if end.number.done() or shell.has_exited:
                 break
-            await self._interrupt(end)
-            self._signal_children(signal.SIGKILL)
+            if await self._interrupt(end):
+                self._signal_children(signal.SIGKILL)
             shell.repeat(_end_line(end))
             await shell.wait(end.number, timeout_s=STEP_S)
         if not (end.number.done() or shell.has_exited):
@@ -146,19 +146,24 @@ class ShellCall:
             await shell.wait_reply(settled, _end_line(settled))
         return end
 
-    async def _interrupt(self, end: Expected) -> None:
+    async def _interrupt(self, end: Expected) -> bool:
         """Has the shell abandon the call, at the latest when its foreground process ends.
 
-        It must know before its children die, or it would run `rm -r "$(slow)/"` with what `slow` has printed.
+        Returns whether it knows by now. If its children died first, it would run `rm -r "$(slow)/"` with what
+        `slow` had printed. Bash runs a trap there only if the signal finds it already waiting for that.
         """
         shell = self._shell
-        shell.signal(signal.SIGURG)
-        if not shell.is_bash:  # The others run no trap before such a command.
-            shell.signal(signal.SIGINT)
         shell.signal(signal.SIGCONT)
-        for _ in range(10):
-            if await shell.wait(end.number, timeout_s=STEP_S / 10) or not _is_runnable(shell.child.pid):
-                return
+        for attempt in range(10):
+            was_waiting = not _is_runnable(shell.child.pid)
+            shell.signal(signal.SIGURG)
+            if not shell.is_bash and not attempt:  # The others run no trap before such a command.
+                shell.signal(signal.SIGINT)
+            if await shell.wait(end.number, timeout_s=STEP_S / 10):
+                return True
+            if was_waiting and not _is_runnable(shell.child.pid):
+                return True
+        return False
 
     def _signal_children(self, number: int) -> None:
         signal_all(set(self._group.members()) - {self._shell.child.pid}, number)
