@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -13,6 +14,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import emulated_host, postgres, unit  # noqa: E402
 from tests.harness.api import running_api  # noqa: E402
+from tests.harness.host_mounts import mount_roots_in  # noqa: E402
 from tests.harness.host_setup import set_up_host  # noqa: E402
 from tests.harness.scheduling import LongestFirst  # noqa: E402
 from tests.harness.server import installed  # noqa: E402
@@ -123,8 +125,14 @@ def data_dirs(requires_root, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_server(data_dirs):
+def mount_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("roots").resolve()
+
+
+@pytest.fixture(scope="session")
+def shared_server(data_dirs, mount_root):
     with installed(data_dirs(), guest_silence_s=os.environ.get("SPACE_GUEST_SILENCE_S", 10)) as server:
+        server.configure(mount_roots=json.dumps(mount_roots_in(mount_root)))
         server.up()
         yield server
 

@@ -34,6 +34,7 @@ from space.api.routes import (
     shells,
     sign_in,
     snapshots,
+    sync,
     templates,
     volumes,
 )
@@ -87,6 +88,7 @@ def native_app(settings: Settings) -> FastAPI:
         shells.router,
         code.router,
         files.router,
+        sync.router,
         file_tools.router,
         sessions.router,
         ports.router,

@@ -124,6 +124,7 @@ def shell(
     template: Annotated[str | None, typer.Option("--template", "-t", help="For a fresh sandbox.")] = None,
     image: options.Image = None,
     pull: options.Pull = None,
+    volume: options.Volume = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     cwd: Cwd = None,
@@ -131,16 +132,16 @@ def shell(
     yes: options.Yes = False,
 ) -> None:
     """Open a shell. As with ssh, `~.` at the start of a line hangs up."""
-    if sandbox and (template or image):
-        raise typer.BadParameter(
-            "it cannot go with a sandbox", param_hint="--template" if template else "--image"
-        )
+    for option, given in (("--template", template), ("--image", image), ("--volume", volume)):
+        if sandbox and given:
+            raise typer.BadParameter("it cannot go with a sandbox", param_hint=option)
     _launch(
         command=_SHELL,
         sandbox=sandbox or None,
         template=template or None,
         image=image,
         pull=pull,
+        volume=volume,
         env=env,
         env_file=env_file,
         cwd=cwd,

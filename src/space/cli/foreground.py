@@ -22,6 +22,7 @@ from space.client.commands import Process
 from space.client.http import Http
 from space.client.options import Argv, CommandOptions, SandboxOptions
 from space.client.results import Result
+from space.client.sync.location import is_synced
 from space.client.transport import finish
 from space.model.errors import NotFound, SpaceError
 from space.model.text import printable
@@ -43,12 +44,20 @@ Work = Callable[[Process], None]
 def in_fresh_sandbox(
     template: str | None, sandbox_options: SandboxOptions, argv: Argv, command_options: CommandOptions
 ) -> int:
+    def run(http: Http, relay: Foreground, sandbox_id: str) -> int:
+        code = relay.run(http, sandbox_id, argv, command_options)
+        _print_denials(http, sandbox_id)
+        return code
+
     def work(http: Http, relay: Foreground) -> int:
         sandbox_id = _create(http, template, sandbox_options)
+        if is_synced(sandbox_id):
+            from space.cli import syncing
+
+            with syncing.until_deleted(http, sandbox_id):
+                return run(http, relay, sandbox_id)
         try:
-            code = relay.run(http, sandbox_id, argv, command_options)
-            _print_denials(http, sandbox_id)
-            return code
+            return run(http, relay, sandbox_id)
         finally:
             with suppress(NotFound):
                 finish(sandboxes.delete(http, sandbox_id))
@@ -57,7 +66,15 @@ def in_fresh_sandbox(
 
 
 def in_sandbox(sandbox_id: str, argv: Argv, command_options: CommandOptions) -> int:
-    return _run_with_signals(lambda http, relay: relay.run(http, sandbox_id, argv, command_options))
+    def work(http: Http, relay: Foreground) -> int:
+        with ExitStack() as stack:
+            if is_synced(sandbox_id):
+                from space.cli import syncing
+
+                stack.enter_context(syncing.around_command(http, sandbox_id))
+            return relay.run(http, sandbox_id, argv, command_options)
+
+    return _run_with_signals(work)
 
 
 class Interrupted(BaseException):
@@ -195,6 +212,11 @@ def _create(http: Http, template: str | None, options: SandboxOptions) -> str:
     try:
         if sys.stderr.isatty():
             slow_notice.start()
+        if options.get("host_mounts"):
+            from space.client import host_mounts
+
+            slow_notice.cancel()  # The time may go to the copy instead.
+            return finish(host_mounts.create(http, template, options))
         return finish(sandboxes.create(http, template, options))
     finally:
         slow_notice.cancel()

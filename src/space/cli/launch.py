@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from space.cli import foreground, keyboard, policies, values
+from space.cli import foreground, keyboard, mounts, policies, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import id_of, open_http
 from space.cli.values import PullPolicy
@@ -51,7 +51,8 @@ def launch(given: Arguments) -> int:
     options["network_policy"] = policies.policy_from(
         given.allow, given.deny, given.profile, given.secret, given.policy_file
     )
-    options["volumes"] = values.volumes(given.volume)
+    options.update(mounts.mount_options(given.volume, given.user))
+    given = given._replace(cwd=given.cwd or mounts.working_directory(options))
     command, command_options = _command(given), _command_options(given)
     if given.sandbox is not None and given.detach:
         print(_spawn(id_of(given.sandbox), command, command_options))

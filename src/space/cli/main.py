@@ -32,6 +32,7 @@ _COMMANDS = {
     "info": "info",
     "ssh": "ssh ssh-config ssh-proxy",
     "files": "cp file",
+    "sync": "sync",
     "ports": "port-forward port",
     "lifecycle": "pause suspend wake stop start resize fork checkpoint rollback set-timeout events",
     "mcp": "mcp",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, policies, values
+from space.cli import mounts, options, policies, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import snapshot_id_of
 from space.cli.sandboxes import connected
@@ -106,7 +106,7 @@ def mcp(
     sandbox_options.update(values.image_options(image, pull, template, snapshot))
     sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     sandbox_options["env"] = values.variables(env, env_file)
-    sandbox_options["volumes"] = values.volumes(volume)
+    sandbox_options.update(mounts.mount_options(volume))
     sandbox_options["metadata"] = values.pairs(metadata)
     sandbox_options["max_lifetime"] = values.seconds(max_lifetime, "--max-lifetime")
     timeout_s = _at_least_a_second(timeout, "--timeout")

@@ -40,7 +40,13 @@ EnvFile = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="A file of NAME=VALUE lines; --env overrides it.")
 ]
 Volume = Annotated[
-    list[str] | None, typer.Option("--volume", "-v", metavar="NAME:PATH[:ro]", help="Mount a volume.")
+    list[str] | None,
+    typer.Option(
+        "--volume",
+        "-v",
+        metavar="SOURCE:PATH[:ro]",
+        help="Mount a volume by its name, or a directory such as . or ./data.",
+    ),
 ]
 Allow = Annotated[
     list[str] | None,

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import options, policies, values
+from space.cli import mounts, options, policies, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import id_of, snapshot_id_of
 from space.cli.output import local_time, print_json, print_list
-from space.model.errors import InvalidRequest, NotFound
+from space.model.errors import FailedPrecondition, InvalidRequest, NotFound
 from space.model.idle import IdleAction
 from space.model.text import printable
 
@@ -78,7 +78,7 @@ def create(
     sandbox_options["network_policy"] = policies.policy_from(allow, deny, profile, secret, policy_file)
     sandbox_options["name"] = name
     sandbox_options["env"] = values.variables(env, env_file)
-    sandbox_options["volumes"] = values.volumes(volume)
+    sandbox_options.update(mounts.mount_options(volume))
     sandbox_options["metadata"] = values.pairs(metadata)
     sandbox_options["idle_timeout"] = values.seconds(idle_timeout, "--idle-timeout")
     sandbox_options["idle_action"] = idle_action.value if idle_action else None
@@ -146,7 +146,7 @@ def rm(
         for named in sandboxes or ():
             try:
                 Sandbox(id_of(named), client).delete()
-            except (NotFound, InvalidRequest) as error:
+            except (NotFound, InvalidRequest, FailedPrecondition) as error:
                 if not force or not isinstance(error, NotFound):
                     typer.echo(f"space: {printable(error.message)}", err=True)
                     failed = True

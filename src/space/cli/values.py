@@ -122,7 +122,7 @@ def volumes(given: list[str] | None) -> dict[str, str]:
     mounts: dict[str, str] = {}
     for text in given or ():
         if not (match := re.fullmatch(r"([^:/]+):(/.*?)(?::(r[ow]))?", text, re.IGNORECASE | re.DOTALL)):
-            raise bad_value("write a volume's name and a path, as data:/data", "--volume")
+            raise bad_value("write a volume or a directory, and a path, as data:/data or .:/src", "--volume")
         if match[2] in mounts:
             raise bad_value(f"{match[2]!r} is given twice", "--volume")
         mounts[match[2]] = f"{match[1]}:{(match[3] or 'rw').lower()}"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, Unpack
 
-from space.client import commands, history, sandboxes
+from space.client import commands, history, host_mounts, sandboxes
 from space.client.address import ServerAddress, find_address
 from space.client.code import AsyncCodeContexts, CodeContext, Execution, OnText, execute, id_of
 from space.client.commands import AsyncProcess
@@ -38,6 +38,8 @@ from space.client.results import ProcessInfo, Result
 from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.sandboxes import all_pages, path_of, snapshot_path
 from space.client.shells import AsyncShell, ShellInfo, ShellOptions, list_shells, open_shell
+from space.client.sync import sandbox as syncing
+from space.client.sync.report import SyncReport
 from space.client.templates import AsyncTemplates
 from space.client.transport import Transport
 from space.client.urls import query_of
@@ -84,12 +86,17 @@ class AsyncSandbox:
         **options: Unpack[CommandOptions],
     ) -> Result:
         """Runs a command to its end. A failing command is a result, not an exception: see `Result.check`."""
-        return await commands.run(self._http, self.id, command, options, input)
+        await syncing.sync_and_warn(self._http, self.id)
+        result = await commands.run(self._http, self.id, command, options, input)
+        await syncing.sync_and_warn(self._http, self.id)
+        return result
 
     async def stream(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
+        await syncing.sync_and_warn(self._http, self.id)
         return await commands.start(self._http, self.id, command, options, attached=True)
 
     async def spawn(self, command: Argv, **options: Unpack[CommandOptions]) -> AsyncProcess:
+        await syncing.sync_and_warn(self._http, self.id)
         return await commands.start(self._http, self.id, command, options, attached=False)
 
     start = spawn
@@ -242,9 +249,17 @@ class AsyncSandbox:
         """Lists the gateway's decisions, oldest first. `after` is an event's id."""
         return await self._client.egress_events(self.id, decision=decision, after=after, limit=limit)
 
-    async def delete(self, *, missing_ok: bool = False) -> None:
+    async def sync(self, *, thorough: bool = True) -> list[SyncReport]:
+        """Syncs those of its `host_mounts` that are not live. `run` does so too, before and after.
+
+        Without `thorough` it trusts files' times, which a write through a memory map may not change.
+        """
+        return await syncing.sync(self._http, self.id, is_thorough=thorough)
+
+    async def delete(self, *, missing_ok: bool = False, sync: bool = True) -> None:
+        """With `sync`, it first brings back the changes to synced directories, and fails if it cannot."""
         try:
-            await sandboxes.delete(self._http, self.id)
+            await syncing.delete(self._http, self.id, brings_back=sync)
         except NotFound:
             if not missing_ok:
                 raise
@@ -282,7 +297,7 @@ class AsyncClient:
         self.nodes = AsyncNodes(self._http)
 
     async def create(self, template: str | None = None, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
-        return AsyncSandbox(await sandboxes.create(self._http, template, options), self)
+        return AsyncSandbox(await host_mounts.create(self._http, template, options), self)
 
     async def connect(self, sandbox_id: str) -> AsyncSandbox:
         return AsyncSandbox(await sandboxes.find_id(self._http, sandbox_id), self)
@@ -303,12 +318,12 @@ class AsyncClient:
         wait: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> builtins.list[AsyncSandbox]:
-        batch = await sandboxes.create_many(self._http, count, template, options, waiting=wait)
+        batch = await host_mounts.create_many(self._http, count, template, options, waiting=wait)
         return [AsyncSandbox(accepted["sandbox_id"], self, accepted) for accepted in batch]
 
     async def delete_many(self, *, metadata: Metadata) -> builtins.list[str]:
         """Deletes the sandboxes that have all this metadata, and returns their ids."""
-        return await sandboxes.delete_many(self._http, metadata)
+        return await syncing.delete_many(self._http, metadata)
 
     async def events(self, *, metadata: Metadata | None = None, after: int | None = None) -> AsyncEventStream:
         return await AsyncEventStream(self._http, None, metadata, after).open()

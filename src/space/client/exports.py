@@ -31,6 +31,7 @@ from space.client.results import (
 )
 from space.client.sandbox_info import SandboxInfo, SnapshotInfo
 from space.client.shells import AsyncShell, Shell, ShellInfo
+from space.client.sync.report import SyncReport
 from space.client.synchronous import Client, Sandbox
 from space.client.templates import TemplateInfo
 from space.client.volumes import VolumeInfo
@@ -105,6 +106,7 @@ __all__ = [
     "SkippedPath",
     "SnapshotInfo",
     "SpaceError",
+    "SyncReport",
     "TemplateInfo",
     "Unauthorized",
     "VolumeInfo",

@@ -44,6 +44,10 @@ class SandboxOptions(TypedDict, total=False):
     """How long it may wait for room on a full host; 0 fails at once. By default the server's setting."""
     volumes: Mapping[str, str] | None
     """For each path, a volume's name; with `:ro` after it, to read it only."""
+    host_mounts: Mapping[str, str | PathLike[str]] | None
+    """For each path, a local directory; with `:ro` after it, to read it only. Live, or synced."""
+    mount_user: str | None
+    """Who owns the files of `host_mounts` in the sandbox. By default the template's user."""
     on_build_log: Callable[[str], object] | None
     """Gets the log of a stock template's build or an image's import. By default it goes to standard error."""
 
@@ -92,7 +96,9 @@ def filters_of(metadata: Metadata | None) -> list[tuple[str, str]]:
     ]
 
 
-def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
+def body_of(
+    template: str | None, options: SandboxOptions, live_mounts: Sequence[object] = ()
+) -> dict[str, Any]:
     body = given(options, SandboxOptions.__optional_keys__)
     if template is None and not body.keys() & {"snapshot", "image"}:
         template = _DEFAULT_TEMPLATE
@@ -100,7 +106,14 @@ def body_of(template: str | None, options: SandboxOptions) -> dict[str, Any]:
         body["template"] = template
     if logins := body.pop("logins", None):
         body["logins"] = logins_of(logins)
-    body.pop("on_build_log", None)
+    for name in (
+        "on_build_log",
+        "host_mounts",
+        "mount_user",
+    ):  # For `space.client.host_mounts`, the last two.
+        body.pop(name, None)
+    if live_mounts:
+        body["host_mounts"] = list(live_mounts)
     if volumes := body.pop("volumes", None):
         body["volume_mounts"] = [
             {"volume": name, "mount": path, "permissions": how or "rw"}

@@ -1,6 +1,6 @@
 """The records of sandboxes and snapshots."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ class SandboxInfo:
     """The size that it has. `resources` is the size that was asked for."""
     pending_resources: dict[str, int] | None = None
     """The size that its next start will give it, if that is another."""
+    host_mounts: list[dict[str, str]] = field(default_factory=list)
+    """Its live directories. The server does not know of synced ones."""
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -41,6 +43,7 @@ class SandboxInfo:
             node=body["node"],
             effective_resources=body.get("effective_resources"),
             pending_resources=body.get("pending_resources"),
+            host_mounts=body.get("host_mounts", []),
         )
 
 

@@ -58,9 +58,11 @@ async def rename(http: Http, sandbox_id: str, name: str | None) -> None:
     await http.call("PATCH", path_of(sandbox_id), {"name": name or ""}, once() | _RESPOND_ASYNC)
 
 
-async def create(http: Http, template: str | None, options: SandboxOptions) -> str:
+async def create(
+    http: Http, template: str | None, options: SandboxOptions, live_mounts: Sequence[object] = ()
+) -> str:
     """Returns the id of a running sandbox. If this fails or is interrupted, no sandbox is left behind."""
-    body, key, accepted = body_of(template, options), once(), None
+    body, key, accepted = body_of(template, options, live_mounts), once(), None
     try:
         accepted = await http.call("POST", "/v1/sandboxes", body, key | (_SOON if ON_QUEUED.get() else {}))
         await _show_build(http, accepted, options)
@@ -80,10 +82,16 @@ async def create(http: Http, template: str | None, options: SandboxOptions) -> s
 
 
 async def create_many(
-    http: Http, count: int, template: str | None, options: SandboxOptions, *, waiting: bool
+    http: Http,
+    count: int,
+    template: str | None,
+    options: SandboxOptions,
+    live_mounts: Sequence[object] = (),
+    *,
+    waiting: bool,
 ) -> list[dict[str, Any]]:
     """Returns the server's reply for each sandbox. If it waits and any fails, none is left behind."""
-    body = body_of(template, options) | {"count": count}
+    body = body_of(template, options, live_mounts) | {"count": count}
     batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | _RESPOND_ASYNC)
     try:
         if waiting:

@@ -48,6 +48,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     set_network_policy = blocking(AsyncSandbox.set_network_policy)
     suggest_network_policy = blocking(AsyncSandbox.suggest_network_policy)
     egress_events = blocking(AsyncSandbox.egress_events)
+    sync = blocking(AsyncSandbox.sync)
     delete = blocking(AsyncSandbox.delete)
 
     def __init__(self, sandbox_id: str, client: "Client", accepted: dict[str, Any] | None = None) -> None:

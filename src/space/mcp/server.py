@@ -79,7 +79,9 @@ async def _call(workspace: Workspace, tool: Tool[Any], given: dict[str, Any]) ->
     warnings: list[str] = []
     ON_WARNING.set(warnings.append)  # Each call has a task, and so a context, of its own.
     try:
+        await workspace.sync()
         result = await tool.call(workspace, arguments)
+        await workspace.sync()
     except NotReady as error:
         return reply(f"Not yet: {error.message}", is_error=True)
     except SpaceError as error:

@@ -15,6 +15,7 @@ from typing import Self
 from space.client import AsyncClient, AsyncSandbox
 from space.client.options import SandboxOptions
 from space.client.sandboxes import ON_QUEUED
+from space.client.sync import sandbox as syncing
 from space.mcp import orphans
 from space.mcp.config import ServerConfig
 from space.model.errors import (
@@ -51,6 +52,15 @@ class Workspace:
         self._lock = asyncio.Lock()
         self._is_closed = False
         self._tasks = Tasks()
+
+    async def sync(self) -> None:
+        """Syncs the main sandbox's directories. A failure is a warning, and the next call tries again."""
+        if main := self._sandboxes.get(MAIN):
+            try:
+                for report in await main.sync(thorough=False):
+                    syncing.warn_of(report)
+            except SpaceError as error:
+                syncing.warn(f"the mounted directories are not synced: {error.message}")
 
     async def sandbox(self, name: str) -> AsyncSandbox:
         self._require_open()

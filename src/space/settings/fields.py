@@ -14,6 +14,7 @@ from pydantic_settings import NoDecode
 from space.model.buckets import Bucket
 from space.model.egress.destinations import Destination
 from space.model.errors import InvalidRequest
+from space.model.host_mounts import MountRoot, normalize_host_path
 from space.model.images import registry_of
 from space.model.lists import split_at_commas
 from space.model.mirrors import URL_PATTERN, Mirrors
@@ -126,6 +127,24 @@ def _buckets(urls: list[str]) -> list[str]:
 
 ObjectStoreUrl = Annotated[str, AfterValidator(_object_store)]
 Buckets = Annotated[list[str], NoDecode, _LIST, AfterValidator(_buckets)]
+
+# --- Host directories
+
+
+def _mount_root(entry: Any) -> Any:
+    if isinstance(entry, str):
+        entry = {"path": entry.strip().removesuffix(":ro"), "read_only": entry.strip().endswith(":ro")}
+    if not isinstance(entry, dict):
+        return entry
+    if "path" not in entry or entry.keys() - {"path", "organization", "read_only"}:
+        raise ValueError("write each as PATH, PATH:ro, or a table of path, organization and read_only")
+    # Links are not resolved: one root may lie in another, where a guest can make them.
+    path = normalize_host_path(str(Path(str(entry["path"])).expanduser()))
+    organization = entry.get("organization")
+    return entry | {"path": path, "organization": None if organization is None else _lower(organization)}
+
+
+MountRoots = Annotated[list[Annotated[MountRoot, BeforeValidator(_mount_root)]], NoDecode, _LIST]
 
 # --- Templates and ports
 

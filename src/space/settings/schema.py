@@ -3,6 +3,7 @@
 # ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot tell that SettingsSources is a model.
 
 import json
+import os
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import SettingsConfigDict
 
-from space.installation import DEFAULT_DATA_DIR, Installation
+from space.installation import DEFAULT_CONFIG_FILE, DEFAULT_DATA_DIR, Installation
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
@@ -160,6 +161,13 @@ class Settings(SettingsSources):
     trusted_template_buckets: fields.Buckets = []
     """Each `s3://BUCKET` or `s3://BUCKET/PREFIX` that templates may be registered from."""
 
+    # --- Host directories
+    # [Host directories](host-directories.md#allowing-live-mounts) explains this.
+
+    mount_roots: fields.MountRoots = []
+    """The directories in which sandboxes may have live mounts. Each is `PATH` or `PATH:ro`, for operators'
+    keys, or `{path = PATH, organization = NAME, read_only = false}`."""
+
     # --- Templates and ports
     # [Templates and images](templates.md) and [ports](sandboxes.md#ports) explain these.
     # A registry is `HOST` or `HOST:PORT`.
@@ -307,6 +315,16 @@ class Settings(SettingsSources):
         """Returns the proxies' URLs, which are secrets, for the services that dial out."""
         urls = {"SPACE_HTTPS_PROXY": self.https_proxy, "SPACE_HTTP_PROXY": self.http_proxy}
         return {name: url.get_secret_value() if url else "off" for name, url in urls.items()}
+
+    @model_validator(mode="after")
+    def _check_mount_roots(self) -> Self:
+        """The worker keeps its other files from sandboxes itself, but is not told of this one."""
+        file = Path(os.environ.get("SPACE_CONFIG") or os.devnull).resolve()
+        if file.is_file() and not file.is_relative_to(DEFAULT_CONFIG_FILE.parent):
+            for root in self.mount_roots:
+                if file.is_relative_to(root.path):
+                    raise HostError(f"setting mount_roots: {root.path} holds the settings file {file}")
+        return self
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

@@ -62,6 +62,7 @@ class WorkerServer:
             calls.GetHeartbeat.handled_by(lambda _: node.heartbeat()),
             calls.ExtendLease.handled_by(node.extend_lease),
             calls.GetMemoryMib.handled_by(node.memory_mib),
+            calls.CheckHostMounts.handled_by(node.check_host_mounts),
             calls.GetDiskUsage.handled_by(lambda _: collector.usage()),
             calls.CollectDisk.handled_by(lambda call: collector.collect(everything=call.everything)),
             calls.WaitMemoryShortage.handled_by(pressure.wait_shortage),

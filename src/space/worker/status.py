@@ -10,6 +10,7 @@ from space.images.templates import TemplateStore
 from space.model.errors import CapacityUnavailable
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MAX_REPORTED_MIB, Heartbeat, MachineStatus, WorkerInfo
+from space.worker.node import host_mounts
 from space.worker.node.capacity import Capacity
 from space.worker.node.environments import Runtimes
 from space.worker.node.lease import NodeLease
@@ -38,6 +39,9 @@ class NodeReporter:
 
     async def list_machines(self) -> list[MachineStatus]:
         return [sandbox.status for sandbox in self.sandboxes]
+
+    async def check_host_mounts(self, call: calls.CheckHostMounts) -> None:
+        await host_mounts.check(self.runtimes.get(call.environment), call.mounts)
 
     async def memory_mib(self, call: calls.GetMemoryMib) -> int:
         return self.runtimes.get(call.environment).memory_mib(call.shape)

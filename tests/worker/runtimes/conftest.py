@@ -8,6 +8,7 @@ from space.model.runtimes import Isolation
 
 # What repeats an operation many times, or moves much data, takes minutes under emulation.
 _REPETITIVE = {
+    "test_a_synced_directory_follows_commands_and_survives_a_rollback",
     "test_each_sandbox_has_a_boot_id_that_it_keeps",
     "test_setuid_programs_work_as_on_linux",
     "test_a_shell_is_saved_and_copied_with_its_sandbox",

@@ -21,7 +21,7 @@ _VERB_AFTER_SLASH = re.compile(
     r"|read_lines|glob|grep|edit"
     r"|open|close|release|cancel|stat|list|read|write|write_batch|mkdir|remove|rename|move|cordon|uncordon|drain)"
 )
-_STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive)?|/v1/template-uploads")
+_STREAMED = re.compile(r"/v1/sandboxes/[^/]+/files(/archive|/sync)?|/v1/template-uploads")
 # Base64 makes four bytes of three.
 _LARGER_LIMITS = {
     ":write": MAX_BODY_BYTES + limits.MAX_INLINE_FILE_BYTES * 4 // 3,

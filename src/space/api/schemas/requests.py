@@ -21,6 +21,7 @@ from space.api.schemas.fields import (
     reject_misspelt_fields,
     text_up_to,
 )
+from space.api.schemas.host_mounts import NewHostMount
 from space.api.schemas.idle import ActionName, AutoLifecycle, AutoLifecycleChange
 from space.control.records.sessions import CommandRequest
 from space.control.records.templates import ImageRequest, Pull
@@ -32,6 +33,7 @@ from space.model.durations import parse_duration
 from space.model.egress.destinations import StrictModel
 from space.model.egress.policy import Policy
 from space.model.errors import InvalidRequest
+from space.model.host_mounts import normalize_points
 from space.model.idle import IdleAction, IdlePolicy
 from space.model.ids import IdKind
 from space.model.images import MAX_NAME_CHARS, ImageName
@@ -112,6 +114,9 @@ class CreateSandbox(Body):
     network_policy: Policy | None = Field(None, description="By default the template's, or else no network.")
     resources: Resources | None = None
     volume_mounts: list[VolumeMount] | None = Field(None, max_length=limits.MAX_MOUNTS)
+    host_mounts: list[NewHostMount] | None = Field(
+        None, max_length=limits.MAX_HOST_MOUNTS, description="Directories of the server's host, shared live."
+    )
     vcpu: Vcpu | None = Field(None, description="Short for `resources.vcpu`.")
     memory_mb: MemoryMib | None = Field(None, description="Short for `resources.memory_mib`.")
     timeout_seconds: int | None = Field(
@@ -151,13 +156,16 @@ class CreateSandbox(Body):
         for short, value, full in (("vcpu", self.vcpu, "vcpu"), ("memory_mb", self.memory_mb, "memory_mib")):
             if value is not None and resources.setdefault(full, value) != value:
                 raise InvalidRequest(f"{short} and resources.{full} disagree", field=short)
-        for name in ("template", "runtime", "resources", "volume_mounts"):
+        for name in ("template", "runtime", "resources", "volume_mounts", "host_mounts"):
             if (resources if name == "resources" else getattr(self, name)) and self.snapshot is not None:
                 raise InvalidRequest(f"{name} cannot go with snapshot, which decides that", field=name)
         mounts = [
             volumes.MountRequest(each.volume, each.mount, each.permissions == "ro")
             for each in self.volume_mounts or ()
         ]
+        directories = self.host_mounts or []
+        volume_mounts = volumes.normalize_mounts(mounts)
+        points = normalize_points([each.mount for each in directories], [each.path for each in mounts])
         return SandboxRequest(
             template=self.template,
             snapshot=None if self.snapshot is None else IdKind.SNAPSHOT.parse(self.snapshot, "snapshot"),
@@ -172,7 +180,8 @@ class CreateSandbox(Body):
             queue_timeout_s=parse_duration(self.queue_timeout, may_be_zero=True)
             if self.queue_timeout
             else None,
-            mounts=volumes.normalize_mounts(mounts),
+            mounts=volume_mounts,
+            host_mounts=[each.parsed(point) for each, point in zip(directories, points, strict=True)],
             image=self._image(default_registry),
         )
 

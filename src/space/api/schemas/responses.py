@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
+from space.api.schemas.host_mounts import HostMount
 from space.control.records.operations import OperationRecord
 from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import AttachmentToken, SessionRecord
@@ -100,6 +101,7 @@ class Sandbox(BaseModel):
     metadata: dict[str, str | bool | int]
     helper_for: str | None = Field(description="The build or the volume that Space made it for, if any.")
     volume_mounts: list[VolumeMount]
+    host_mounts: list[HostMount]
     idle_timeout: str | None
     idle_action: str | None
     expires_at: datetime | None = Field(
@@ -154,6 +156,7 @@ class Sandbox(BaseModel):
                 )
                 for each in record.mounts
             ],
+            "host_mounts": list(map(HostMount.of, record.host_mounts)),
             "idle_timeout": f"{first.after_s:f}".rstrip("0").rstrip(".") + "s" if first else None,
             "idle_action": first.action if first else None,
             "expires_at": min(filter(None, [*due_at, record.lifetime_ends_at]), default=None),

@@ -22,7 +22,7 @@ _INSERT = f"""
             term, e2b, node, helper_for,
             template, template_digest, runtime, isolation,
             environment, requested, vcpu, memory_mib,
-            disk_mib, env, mounts,
+            disk_mib, env, mounts, host_mounts,
             desired_state, state, generation, lease_expires_at, review_at
         ) VALUES (
             $id, $new.owner.organization_id, $new.owner.project_id, $new.name, $new.metadata,
@@ -30,7 +30,7 @@ _INSERT = f"""
             $new.deadline, $new.e2b, $node, $new.helper_for,
             $new.config.template, $new.config.template_digest, $new.config.runtime, $new.config.isolation,
             $new.config.environment, $new.config.requested, $new.config.vcpu, $new.config.memory_mib,
-            $new.config.disk_mib, $env, $new.config.mounts,
+            $new.config.disk_mib, $env, $new.config.mounts, $new.config.host_mounts,
             'running', 'creating', 1, now() + $lease, least($new.lifetime_ends_at, now() + $idle_after)
         ) RETURNING {SANDBOX.columns}
     ), operation AS (

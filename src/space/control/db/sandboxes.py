@@ -41,6 +41,7 @@ _BEFORE_UPGRADE = RowMapper(
     helper_for="to_jsonb(sandboxes) ->> 'helper_for'",
     memory_pressure="to_jsonb(sandboxes) ->> 'memory_pressure'",
     was_stopped_on_request="false",
+    host_mounts="coalesce(to_jsonb(sandboxes) -> 'host_mounts', '[]')",
 )
 
 CONFIG_COLUMNS = ", ".join(column.name for column in fields(SandboxConfig))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from space.control import resizes
+from space.control import host_mounts, resizes
 from space.control.activity import ActivityTracker
 from space.control.controllers.reencryption import Reencryption
 from space.control.db import builds, operations, quotas, sandboxes, snapshots, templates
@@ -267,7 +267,8 @@ class OperationExecutor:
         has_gone_back = not lease.was_stored and outcome.details.disk == DiskSource.SNAPSHOT
         warning = await self._mounts.mount(lease, await self._node(lease), usable if has_gone_back else None)
         await self._connect(lease, is_new=False)
-        return _with_warning(outcome, warning)
+        missing = await host_mounts.start_warning(self._fleet, sandbox, runtime_info.environment)
+        return _with_warning(outcome, _join(warning, missing))
 
     async def _checkpoint(self, lease: OperationLease) -> Outcome:
         snapshot_id, warning = await self._save(lease, stays_paused=False, is_durable=True)

@@ -13,6 +13,7 @@ from space.control.records.encryption import ENV, Encrypted
 from space.model import lifecycle
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
+from space.model.host_mounts import HostMount
 from space.model.idle import DEFAULT_IDLE_POLICY, ActivitySource, IdlePolicy
 from space.model.lifecycle import OperationKind, State
 from space.model.memory import PressureEffect
@@ -67,12 +68,13 @@ class SandboxConfig:
     env: Encrypted = field(repr=False)
     """A plaintext value is encrypted when the sandbox is inserted."""
     mounts: list[MountRecord]
+    host_mounts: list[HostMount]
 
     @property
     def spec(self) -> MachineSpec:
         volumes_mib = tuple(mount.size_mib for mount in self.mounts)
         shape = Shape(self.vcpu, self.memory_mib, self.disk_mib, volumes_mib)
-        return MachineSpec(self.template_digest, self.environment, shape)
+        return MachineSpec(self.template_digest, self.environment, shape, tuple(self.host_mounts))
 
     @property
     def next_shape(self) -> Shape:

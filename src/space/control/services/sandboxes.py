@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
+from space.control import host_mounts
 from space.control.db import (
     builds,
     creates,
@@ -41,6 +42,7 @@ from space.model import limits
 from space.model.deadlines import Deadline
 from space.model.egress.policy import Policy
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, ServiceUnavailable
+from space.model.host_mounts import HostMountRequest
 from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationKind
@@ -89,6 +91,7 @@ class SandboxRequest:
     max_lifetime_s: float | None = None
     queue_timeout_s: float | None = None
     mounts: list[MountRequest] = field(default_factory=list)
+    host_mounts: list[HostMountRequest] = field(default_factory=list)
     digest: str | None = None
     """For a build's own sandboxes: the template, which need not have a name."""
     awaited: AwaitedBuild | None = None
@@ -158,6 +161,7 @@ class SandboxService(Service):
             if request.image:
                 request = await with_image(connection, caller, request)
             config, manifest = await self._resolve_config(connection, caller, request)
+            config = await host_mounts.admitted(self._fleet, caller, config, request.host_mounts)
             lifetime_s = request.max_lifetime_s
             policy = await resolve_policy(connection, self._egress, request.network_policy, manifest)
             env = ENV.decrypt(keyring_of(connection), caller.organization_id, config.env) | request.env
@@ -323,6 +327,7 @@ class SandboxService(Service):
             disk_mib=shape.disk_mib,
             env={},
             mounts=await lock_for_mounts(connection, caller, request.mounts) if request.mounts else [],
+            host_mounts=[],
         )
         return config, manifest
 

@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from space.guest.fs import mounts
 from space.guest.fs.host_connection import HostConnection
 from space.guest.fs.registry import handles
 from space.guest.fs.writing import Owner, sync_path
-from space.guest.protocol import OK, CallError, FileOp, Message
+from space.guest.protocol import HEARTBEAT_S, OK, CallError, FileOp, Message
 from space.guest.sync import copies, directory, states
 from space.guest.sync.copies import Copy
 
@@ -30,20 +31,16 @@ def scan(
     host: HostConnection, path: str, new_owner: Owner, begins: bool, is_thorough: bool, **_: object
 ) -> Message:
     """Sends a line with the count of syncs, and then a line with each path and its state."""
-    with host.heartbeats():
-        if begins or not Path(path).exists() or not _read(path, "count"):
-            _begin(path, new_owner, hides=begins)
-        record, known = _read(path, "count"), _read(path, "digests")
-        try:
-            with _opened(path) as top:
-                found, digests = states.scan(top, known, record["began_ns"] if is_thorough else None)
-        except states.TooManyEntries as error:
-            raise CallError("invalid_request", str(error)) from None
-        if digests != known:
-            with suppress(OSError):  # The work must come back from a full disk too.
-                _write(path, "digests", digests)
-    host.reply(OK)
-    host.send(copies.line(record["count"]))
+    with ThreadPoolExecutor(1) as thread:
+        scanning = thread.submit(_scan, path, new_owner, begins, is_thorough)
+        if wait([scanning], HEARTBEAT_S).done:
+            scanning.result()  # Only an error from before the reply reaches the client in words.
+        host.reply(OK)
+        while not wait([scanning], HEARTBEAT_S).done:
+            host.send(b"\n")  # Unlike a heartbeat, an empty line gets as far as the client.
+            host.reply()
+    count, found = scanning.result()
+    host.send(copies.line(count))
     for entry in found.items():
         host.send(copies.line(entry))
     return OK
@@ -86,6 +83,21 @@ def commit(host: HostConnection, path: str, count: int, **_: object) -> Message:
         _write(path, "count", {"began_ns": 0} | _read(path, "count") | {"count": count})
         sync_path(_file(path, "count"))
     return OK
+
+
+def _scan(path: str, owner: Owner, begins: bool, is_thorough: bool) -> tuple[int, states.States]:
+    if begins or not Path(path).exists() or not _read(path, "count"):
+        _begin(path, owner, hides=begins)
+    record, known = _read(path, "count"), _read(path, "digests")
+    try:
+        with _opened(path) as top:
+            found, digests = states.scan(top, known, record["began_ns"] if is_thorough else None)
+    except states.TooManyEntries as error:
+        raise CallError("invalid_request", str(error)) from None
+    if digests != known:
+        with suppress(OSError):  # The work must come back from a full disk too.
+            _write(path, "digests", digests)
+    return record["count"], found
 
 
 def _begin(path: str, owner: Owner, *, hides: bool) -> None:

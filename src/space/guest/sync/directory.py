@@ -5,7 +5,8 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, NamedTuple
+from io import BufferedReader
+from typing import NamedTuple
 
 _HAS_DESCRIPTORS = os.open in os.supports_dir_fd
 _JUNCTION_TAG = 0xA0000003
@@ -53,7 +54,7 @@ class Directory(NamedTuple):
                 directory = stack.enter_context(directory.child(name))
             yield directory, last
 
-    def open_file(self, name: str) -> IO[bytes]:
+    def open_file(self, name: str) -> BufferedReader:
         file = os.fdopen(os.open(self.at(name), _READ_FLAGS, dir_fd=self.fd), "rb")
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             file.close()

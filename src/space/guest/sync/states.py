@@ -109,4 +109,4 @@ def temporary_name() -> str:
 
 def _digest(directory: Directory, name: str) -> str:
     with directory.open_file(name) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()

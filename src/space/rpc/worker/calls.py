@@ -12,6 +12,7 @@ from pydantic import Field
 
 from space.model.dockerfile.selectors import Selector
 from space.model.environment import Digest
+from space.model.host_mounts import HostMountRequest
 from space.model.nodes import PeerRole
 from space.model.object_keys import ObjectKeys
 from space.model.shape import Shape
@@ -84,6 +85,13 @@ class GetMemoryMib(WorkerCall[int], method="memory_mib"):
 
     environment: Digest
     shape: Shape
+
+
+class CheckHostMounts(WorkerCall[None], method="check_host_mounts", callers=()):
+    """Raises the reason why a directory cannot be shared live. Local only, since a cluster shares none."""
+
+    environment: Digest
+    mounts: list[HostMountRequest]
 
 
 class GetDiskUsage(WorkerCall[DiskUsage], method="disk_usage"):

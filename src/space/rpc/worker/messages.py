@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, with_config
 
 from space.model.environment import Digest, Environment
+from space.model.host_mounts import HostMount
 from space.model.ids import UUID_PATTERN
 from space.model.object_keys import ObjectKeys
 from space.model.runtimes import AvailableRuntimes
@@ -28,6 +29,8 @@ class MachineSpec:
     template: Digest
     environment: Digest
     shape: Shape
+    host_mounts: Annotated[tuple[HostMount, ...], Field(exclude_if=lambda mounts: not mounts)] = ()
+    """A machine that has any is booted for its sandbox, and shares no base snapshot."""
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ from typing import Any
 
 from space.linux import hardware
 from space.model.errors import CapacityUnavailable, FailedPrecondition, InvalidRequest
+from space.model.host_mounts import HostMountRequest
 from space.rpc.worker.messages import MachineSpec
 from space.worker.machines import start_command
 from space.worker.machines.machine import Machine
+from space.worker.node import host_mounts
 from space.worker.node.capacity import BOOT_MIB
 from space.worker.node.environments import Runtimes
 from space.worker.node.machine_manager import MachineManager
@@ -80,6 +82,10 @@ class Launcher:
             machine.record.has_identity = hostname is not None
             return machine
 
+    async def require_host_mounts(self, spec: MachineSpec) -> None:
+        """Without this, a machine starts even so, and has an empty directory in place of one that is gone."""
+        await host_mounts.check(self._runtimes.get(spec.environment), map(HostMountRequest, spec.host_mounts))
+
     def serves_after_boot(self, spec: MachineSpec) -> bool:
         runtime = self._runtimes.get(spec.environment)
         return runtime.serves_after_boot and runtime.has_overlay
@@ -97,7 +103,10 @@ class Launcher:
             async with self._boots:
                 machine = await stack.enter_async_context(self._starting(spec))
                 await _boot(
-                    self._runtimes.get(spec.environment), machine, self._templates.with_volumes(volumes)
+                    self._runtimes.get(spec.environment),
+                    machine,
+                    self._templates.with_volumes(volumes),
+                    is_new=True,
                 )
             await machine.unless_ended(prepare(machine))
             await machine.unless_ended(machine.agent.resume(hostname))
@@ -157,6 +166,8 @@ class Launcher:
     ) -> AsyncIterator[Machine]:
         runtime = self._runtimes.get(spec.environment)
         runtime.check_shape(spec.shape)
+        if spec.host_mounts and not runtime.shares_directories:
+            raise FailedPrecondition(f"runtime {runtime.name} cannot mount host directories", field="runtime")
         try:
             async with self._machines.starting(
                 spec, runtime, check_capacity=check_capacity, expected_mib=expected_mib, is_wake=is_wake
@@ -168,7 +179,10 @@ class Launcher:
             raise
 
 
-async def _boot(runtime: Runtime, machine: Machine, templates: TemplateFiles) -> None:
+async def _boot(
+    runtime: Runtime, machine: Machine, templates: TemplateFiles, *, is_new: bool = False
+) -> None:
     async with asyncio.timeout(_PREPARE_TIMEOUT_S):
         await machine.unless_ended(runtime.boot(machine.slot, machine.record.spec, templates))
     (await machine.connect(_BOOT_TIMEOUT_S)).close()
+    await host_mounts.attach(machine, is_required=is_new)

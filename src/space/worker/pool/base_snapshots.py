@@ -66,6 +66,8 @@ class BaseSnapshots:
         is_for_pool: bool = False,
     ) -> Machine:
         """Returns a running machine with its own entropy and the right time."""
+        if spec.host_mounts:
+            return await self._boot_directly(spec, hostname, volumes)
         pins.take(base := self._directory / name_of(spec, self._certificate))
         is_first = self._mark_used(spec) and not is_for_pool and not base.exists()
         if is_first and self._may_boot_directly(spec):
@@ -168,7 +170,8 @@ class BaseSnapshots:
 
 
 def name_of(spec: MachineSpec, certificate: str) -> str:
-    return hex_of(digest_of([_FORMAT, dataclasses.asdict(spec), certificate]))[:32]
+    described = {name: value for name, value in dataclasses.asdict(spec).items() if value}
+    return hex_of(digest_of([_FORMAT, described, certificate]))[:32]
 
 
 def prune(directory: Path, current: set[str]) -> set[str]:

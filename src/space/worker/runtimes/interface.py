@@ -37,6 +37,8 @@ class Runtime(ABC):
     """Whether a machine that was booted, and never restored, can be paused and captured."""
     overruns_memory: ClassVar[bool] = False
     """Whether its guest can take more memory than it has, until the agent kills the process that did."""
+    shares_directories: ClassVar[bool] = False
+    """Whether a guest has its spec's `host_mounts`, at `/dev/.space/hostN`. It needs `serves_after_boot`."""
     max_vcpu: ClassVar[int] = MAX_VCPU
 
     def __init__(self, environment: Environment, settings: Settings) -> None:

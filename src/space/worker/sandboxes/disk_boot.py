@@ -76,7 +76,7 @@ class DiskBoot:
         """
         # Packing keeps the name of every file that has hard links, and a larger sandbox tends to have more.
         memory_mib = min(max(spec.shape.memory_mib // 2, _MIN_READER_MIB), _MAX_READER_MIB)
-        small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=memory_mib))
+        small = replace(spec, shape=replace(spec.shape, vcpu=1, memory_mib=memory_mib), host_mounts=())
         async with self._store.scratch() as scratch:
             machine = await self._launcher.boot_reader(small, await _repaired(disk, spec, scratch))
         try:

@@ -15,6 +15,7 @@ from space.model.ids import hostname_of
 from space.rpc.worker import calls
 from space.rpc.worker.messages import DiskSource, FencingToken, SnapshotRef, StartPath, StoredSnapshot
 from space.worker.machines.machine import Machine
+from space.worker.node import host_mounts
 from space.worker.node.launcher import Launcher
 from space.worker.pool.warm_pools import WarmPools
 from space.worker.sandboxes.disk_boot import DiskBoot
@@ -50,6 +51,7 @@ class LifecycleSteps:
             if sandbox:
                 return sandbox.record.start_path
             self._require_not_stopping()
+            await self._launcher.require_host_mounts(spec)
             await self._storage.fetch_template(spec.template)
             machine = await self._start_from_template(call, hostname_of(token.sandbox_id))
             if not machine.record.has_identity:
@@ -113,14 +115,16 @@ class LifecycleSteps:
                 return not sandbox.record.disk_source
             self._require_not_stopping()
             await self._storage.fetch_dependencies(saved.spec)
-            try:
-                machine = await self._restore(call, sandbox)
-            except (GuestError, HostError, FileNotFoundError) as error:
-                if not saved.digest:
-                    raise
-                # Only the object store's copy is checked.
-                logger.warning("cannot restore %s, so it is fetched again: %s", saved.id, error)
-                machine = await self._restore(call, sandbox, force=True)
+            with host_mounts.explaining_restore(saved.spec):
+                await self._launcher.require_host_mounts(saved.spec)
+                try:
+                    machine = await self._restore(call, sandbox)
+                except (GuestError, HostError, FileNotFoundError) as error:
+                    if not saved.digest:
+                        raise
+                    # Only the object store's copy is checked.
+                    logger.warning("cannot restore %s, so it is fetched again: %s", saved.id, error)
+                    machine = await self._restore(call, sandbox, force=True)
             machine.record.has_identity = True
             await self._sandboxes.install(token, machine)
             return not machine.record.disk_source

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from space.linux.mounts import IdRange
+from space.model.host_mounts import HostMount
 from space.model.shape import Shape
+from space.worker.shares import mounting
 from space.worker.storage import overlay
 
 # In the guest. Its root has no power over the host either way; raw sockets stay off.
@@ -34,10 +36,14 @@ class Storage:
     annotations: dict[str, str] = field(default_factory=dict)
 
 
-def overlay_storage(shape: Shape, uid: int) -> Storage:
-    _, *volumes = names = overlay.names(shape)
+def overlay_storage(shape: Shape, uid: int, host_mounts: Sequence[HostMount] = ()) -> Storage:
+    _, *volumes = names = [*overlay.names(shape), *mounting.names(host_mounts)]
+    # The host enforces it too, but older releases do not report its refusal of a chmod.
+    shared = zip(mounting.names(host_mounts), host_mounts, strict=True)
+    options = {name: {"options": ["ro"]} for name, mount in shared if mount.is_read_only}
     mounts: list[object] = [
-        {"destination": f"/{name}", "type": "bind", "source": str(FILES / name)} for name in names
+        {"destination": f"/{name}", "type": "bind", "source": str(FILES / name), **options.get(name, {})}
+        for name in names
     ]
     return Storage(mounts, overlay.id_ranges(uid), [f"space_volumes={' '.join(volumes)}"])
 

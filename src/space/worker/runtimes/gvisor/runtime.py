@@ -32,6 +32,7 @@ from space.worker.machines.slot import Slot
 from space.worker.runtimes import probes
 from space.worker.runtimes.gvisor import bundle, checkpoint, release, stubs
 from space.worker.runtimes.interface import Runtime
+from space.worker.shares import mounting
 from space.worker.storage import overlay
 from space.worker.storage.template_files import TemplateFiles
 
@@ -66,6 +67,7 @@ class Gvisor(Runtime):
     snapshot_formats = (_FORMAT_1, "gvisor-2")
     overruns_memory = True
     serves_after_boot = True
+    shares_directories = True
 
     @classmethod
     def install(cls, builder: ImageBuilder, isolation: Isolation) -> Environment:
@@ -290,12 +292,17 @@ class Gvisor(Runtime):
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
     ) -> None:
         image, at = slot.directory / overlay.DISK, slot.directory / _MOUNTS
-        storage = bundle.overlay_storage(spec.shape, slot.uid)
+        storage = bundle.overlay_storage(spec.shape, slot.uid, spec.host_mounts)
         jail = self._jail(slot.directory, self._system).write(at, bundle.FILES)
         async with (
             templates.leased_layers(spec.template) as (layers, leases),
             overlay.mounted(layers, image, spec.shape, at, slot.uid) as namespace,
         ):
+            if spec.host_mounts:
+                user = templates.manifest(spec.template).user
+                await namespace.call(
+                    lambda: mounting.mount_all(self.settings, slot, spec.host_mounts, at, user)
+                )
             await self._launch(slot, spec.shape, storage, jail, snapshot, namespace.command, leases)
 
     async def _launch(

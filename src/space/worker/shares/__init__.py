@@ -1,0 +1,1 @@
+"""Shares directories of the host with a sandbox, live."""
