@@ -89,7 +89,7 @@ class Steps:
         vcpu, memory_mib, disk_mib = (self._chance.randint(1, 999) for _ in range(3))
         isolation = Isolation.USERSPACE_KERNEL
         config = SandboxConfig(
-            "base", DIGEST, "gvisor", isolation, "", {}, vcpu, memory_mib, disk_mib, {}, []
+            "base", DIGEST, "gvisor", isolation, "", {}, vcpu, memory_mib, disk_mib, {}, [], []
         )
         new, create = NewSandboxRecord(self._owner, config), NewOperation(OperationKind.CREATE)
         await creates.insert(self._connection, IdKind.SANDBOX.new(), new, create, "local")

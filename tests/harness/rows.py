@@ -34,7 +34,7 @@ async def new_sandbox(connection, owner, env=None):
     manifest = dataclasses.asdict(Manifest(1, "x86_64", DIGEST, 1))
     await connection.execute("INSERT INTO templates VALUES ($1, $2) ON CONFLICT DO NOTHING", DIGEST, manifest)
     lineage = SandboxConfig(
-        "base", DIGEST, "gvisor", Isolation.USERSPACE_KERNEL, "", {}, 1, 128, 1, env or {}, []
+        "base", DIGEST, "gvisor", Isolation.USERSPACE_KERNEL, "", {}, 1, 128, 1, env or {}, [], []
     )
     sandbox_id, new = IdKind.SANDBOX.new(), NewSandboxRecord(owner, lineage)
     await creates.insert(connection, sandbox_id, new, NewOperation(OperationKind.CREATE), None)

@@ -16,6 +16,7 @@ from space.client import history
 from space.client.http import Http
 from space.client.sandbox_info import SandboxInfo
 from space.client.sandboxes import path_of
+from space.client.sync.location import is_synced
 from space.client.transport import finish
 from space.model.errors import NotFound, SpaceError
 
@@ -79,6 +80,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
         yield "Port", f"{port['port']} {port['url']} ({port['visibility']})"
     for mount in found["volume_mounts"]:
         yield "Volume", f"{mount['volume']}:{mount['mount']}:{mount['permissions']}"
+    for mount in found["host_mounts"]:
+        yield "Live directory", f"{mount['host_path']}:{mount['mount']}:{mount['permissions']}"
+    yield "Synced", "with this machine; see `space sync`" if is_synced(found["id"]) else None
     for key, value in found["metadata"].items():
         yield "Metadata", f"{key}={value}"
     for name in ("running_commands", "background_processes"):

@@ -64,7 +64,10 @@ def launch(given: Arguments) -> int:
 
 
 def _spawn(sandbox_id: str, argv: Argv, options: CommandOptions) -> str:
+    from space.client.sync.sandbox import sync_and_warn
+
     with open_http() as http:
+        finish(sync_and_warn(http, sandbox_id))
         process = finish(commands.start(http, sandbox_id, argv, options, attached=False, expects_input=False))
         finish(process.detach())
     return process.id

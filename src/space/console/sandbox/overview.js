@@ -64,6 +64,10 @@ function details(sandbox) {
         "Volumes",
         chips(sandbox.volume_mounts.map((each) => `${each.volume} at ${each.mount} (${each.permissions})`)),
       ],
+      [
+        "Host directories",
+        chips(sandbox.host_mounts.map((each) => `${each.host_path} at ${each.mount} (${each.permissions})`)),
+      ],
       ["Metadata", chips(Object.entries(sandbox.metadata).map((pair) => pair.join("=")))],
     ]),
   );
