@@ -189,7 +189,9 @@ def test_a_synced_directory_follows_commands_and_survives_a_rollback(server, cre
     assert "is synced both ways with /home/user, and not live" in str(notes[0].message)
     sandbox.checkpoint("before")
     write_tree(local, {"a": "2"})
-    sandbox.run("cat a >b; rm gone; mv large moved; sudo sh -c 'umask 77; echo >roots'", user="user").check()
+    sandbox.run(
+        "cat a >b; rm gone; mv large moved; sudo sh -c 'umask 77; echo >roots; rm -f .sudo*'", user="user"
+    ).check()
     expected = {"a": "2", "b": "2", "caf\udce9": "1", "moved": "x" * 3_000_000, "roots": "\n"}
     assert read_tree(local) == expected
     sandbox.rollback("before")

@@ -19,6 +19,8 @@ from space.rpc.worker.messages import StoredSnapshot
 
 _SNAPSHOT = RowMapper(SnapshotRecord, "snapshots")
 _SELECT = f"SELECT {_SNAPSHOT.columns} FROM snapshots"
+# `space down` inserts snapshots before an upgrade's migrations. `mark_ready` copies every column anyway.
+_FIRST_COLUMNS = CONFIG_COLUMNS.replace(", host_mounts", "")
 # A snapshot that has lost its name is kept, unlisted, for as long as it is some sandbox's last.
 _IS_LISTED = f"""state = 'ready' AND (name IS NOT NULL OR made_by = '{OperationKind.SUSPEND}' AND EXISTS (
     SELECT FROM sandboxes WHERE sandboxes.id = snapshots.sandbox_id AND snapshot_id = snapshots.id
@@ -38,8 +40,8 @@ async def insert(
             raise FailedPrecondition(f"an organization may have {limits.MAX_SNAPSHOTS} named snapshots")
     snapshot_id = IdKind.SNAPSHOT.new()
     query = f"""
-        INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, {CONFIG_COLUMNS})
-        SELECT $id, organization_id, id, $made_by, $name, 'creating', {CONFIG_COLUMNS}
+        INSERT INTO snapshots (id, organization_id, sandbox_id, made_by, name, state, {_FIRST_COLUMNS})
+        SELECT $id, organization_id, id, $made_by, $name, 'creating', {_FIRST_COLUMNS}
         FROM sandboxes WHERE id = $sandbox_id
     """
     try:
