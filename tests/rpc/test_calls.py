@@ -25,7 +25,7 @@ from space.worker.server import WorkerServer
 # Hosts of two releases meet during an upgrade. Add to these, and change none.
 WIRE = {
     WorkerCall: """
-        memory_shortage(wait_s)
+        memory_shortage(wait_s) check_host_mounts(environment,mounts)
         describe() statuses() pulse() extend(until_s,keeps) memory_mib(environment,shape)
         disk_usage() collect_disk(everything)
         set_pools(pools,keys) warm(berth,spec,keys)
@@ -94,7 +94,7 @@ def allowed(service, role):
 def test_each_role_may_make_only_its_own_calls():
     every = {kind.method for kind in WorkerCall.__subclasses__()}
     assert {role: allowed(WorkerCall, role) for role in PeerRole} == {
-        PeerRole.CONTROLLER: every - {"extend", "listen"},
+        PeerRole.CONTROLLER: every - {"extend", "listen", "check_host_mounts"},
         PeerRole.DATA_PLANE: {"connect", "watch"},
         PeerRole.WORKER: set(),
         PeerRole.INVITED: set(),
