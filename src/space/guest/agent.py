@@ -10,6 +10,8 @@ from contextlib import suppress
 
 from space.guest import compat, profile, protocol, trust, tunnels, variables
 from space.guest.connections import Connection
+from space.guest.docker import MARKER
+from space.guest.docker.service import DockerService
 from space.guest.fs.helpers import FileHelpers
 from space.guest.fs.polled_watchers import PolledWatchers
 from space.guest.fs.resumption import ResumableCalls
@@ -44,6 +46,7 @@ class Agent:
         budget_bytes = min(memory_bytes("MemTotal") // 12, _MAX_OUTPUT_BUDGET_BYTES)
         self._outputs = Outputs(budget_bytes, spools := spool.Spools())
         has_cgroup_v2 = (CGROUPS / "cgroup.controllers").exists()
+        self._docker = DockerService(is_gvisor=not has_cgroup_v2) if os.access(MARKER, os.F_OK) else None
         self._kernel: GuestKernel = (
             LinuxKernel(tasks, self._outputs.budget_bytes) if has_cgroup_v2 else GvisorKernel(tasks)
         )
@@ -52,7 +55,10 @@ class Agent:
         shells = Shells(tasks, self._kernel, spawner)
         self._processes = Processes(tasks, self._kernel, self._outputs, self._background, shells.spawn)
         self._helpers = FileHelpers(self._kernel, spawner)
-        self._work = WorkDetector(self._kernel.is_empty, self._helpers, self._kernel.launcher_pids)
+        not_work = (self._helpers, self._kernel.launcher_pids, self._docker or ())
+        self._work = WorkDetector(self._kernel.is_empty, *not_work)
+        if self._docker:
+            self._docker.listen(tasks, self._kernel, spawner, on_start=self._work.start_sampling)
         self._resumable = ResumableCalls(self._helpers)
         watchers, self._usage = PolledWatchers(self._helpers), UsageSampler()
         history = History(self._processes)
@@ -240,9 +246,12 @@ class Agent:
         self._frozen = list({*self._frozen, *(process.log for process in self._processes.live())})
         for log in self._frozen:
             log.freeze()
+        can_save_docker = not self._docker or await self._docker.freeze()
         await self._kernel.freeze()
         os.sync()
-        return OK
+        if can_save_docker and self._kernel.can_save_network():
+            return OK
+        return {"type": "unsavable", "cause": "devices" if can_save_docker else "docker"}
 
     async def _resume(
         self,
@@ -273,6 +282,8 @@ class Agent:
         timeout_s = 0 if hostname else _READER_RECONNECT_TIMEOUT_S
         self._reader_timeout = asyncio.get_running_loop().call_later(timeout_s, self._release_readers)
         self._kernel.thaw()
+        if self._docker:
+            self._docker.thaw(is_sandbox=bool(hostname or epoch))
         if keeps_calls:
             self._resumable.thaw()
         else:

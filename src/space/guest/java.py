@@ -41,10 +41,14 @@ def trust(certificate: bytes, bundle: Path) -> None:
         if not os.path.lexists(SYSTEM_STORE):
             SYSTEM_STORE.parent.mkdir(parents=True, exist_ok=True)
             SYSTEM_STORE.write_bytes(_store_of(bundle, certificate))
+    add_to_stores(certificate)
+    needs_options.cache_clear()
+
+
+def add_to_stores(certificate: bytes) -> None:
     for path in _stores():
         with suppress(OSError, keystores.UnknownStore):
             path.write_bytes(keystores.with_certificate(path.read_bytes(), _ALIAS, _in_der(certificate)[0]))
-    needs_options.cache_clear()
 
 
 @cache

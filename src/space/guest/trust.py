@@ -7,10 +7,10 @@ from space.guest import java, profile
 from space.guest.hostname import HOSTS_MARK
 from space.guest.protocol import HOST_ADDRESS
 
-_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-_OTHER_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem")
+BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+OTHER_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem")
 # So that it survives when a distribution's tools make the bundle anew.
-_ANCHORS = ("/usr/local/share/ca-certificates/space.crt", "/etc/pki/ca-trust/source/anchors/space.crt")
+ANCHORS = ("/usr/local/share/ca-certificates/space.crt", "/etc/pki/ca-trust/source/anchors/space.crt")
 
 VARIABLES = dict.fromkeys(
     (
@@ -22,8 +22,8 @@ VARIABLES = dict.fromkeys(
         "DENO_CERT",
         "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
     ),
-    _BUNDLE,
-) | {"NODE_EXTRA_CA_CERTS": _ANCHORS[0]}
+    BUNDLE,
+) | {"NODE_EXTRA_CA_CERTS": ANCHORS[0]}
 """For programs that bring their own list of authorities."""
 
 
@@ -39,29 +39,29 @@ def join_network(certificate: str) -> None:
     with suppress(FileExistsError):
         Path("/tmp").mkdir()
         Path("/tmp").chmod(0o1777)
-    for anchor in map(Path, _ANCHORS):
-        if anchor == Path(_ANCHORS[0]) or anchor.parent.exists():
+    for anchor in map(Path, ANCHORS):
+        if anchor == Path(ANCHORS[0]) or anchor.parent.exists():
             _write(anchor, certificate)
-    bundles = [path for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()]
-    if not Path(_BUNDLE).is_file():
-        Path(_BUNDLE).unlink(missing_ok=True)
-        _write(Path(_BUNDLE), bundles[0].read_text(errors="replace") if bundles else "")
-    for bundle in {path.resolve() for path in (Path(_BUNDLE), *bundles)}:
+    bundles = [path for path in map(Path, (BUNDLE, *OTHER_BUNDLES)) if path.is_file()]
+    if not Path(BUNDLE).is_file():
+        Path(BUNDLE).unlink(missing_ok=True)
+        _write(Path(BUNDLE), bundles[0].read_text(errors="replace") if bundles else "")
+    for bundle in {path.resolve() for path in (Path(BUNDLE), *bundles)}:
         with suppress(OSError), bundle.open("a") as file:
             file.write(f"\n{certificate}")
-    java.trust(certificate.encode(), Path(_BUNDLE))
+    java.trust(certificate.encode(), Path(BUNDLE))
 
 
 def original_files() -> dict[Path, bytes | None]:
     """Returns each file's content without the agent's changes, or None if the agent created it."""
-    before: dict[Path, bytes | None] = dict.fromkeys(map(Path, (*_ANCHORS, "/etc/hostname")))
+    before: dict[Path, bytes | None] = dict.fromkeys(map(Path, (*ANCHORS, "/etc/hostname")))
     with suppress(OSError):
         lines = Path("/etc/hosts").read_bytes().splitlines(keepends=True)
         before[Path("/etc/hosts")] = b"".join(line for line in lines if HOSTS_MARK not in line)
     with suppress(OSError):
-        certificate = Path(_ANCHORS[0]).read_bytes()
-        before |= java.original_files(certificate, Path(_BUNDLE))
-        for bundle in {path.resolve() for path in map(Path, (_BUNDLE, *_OTHER_BUNDLES)) if path.is_file()}:
+        certificate = Path(ANCHORS[0]).read_bytes()
+        before |= java.original_files(certificate, Path(BUNDLE))
+        for bundle in {path.resolve() for path in map(Path, (BUNDLE, *OTHER_BUNDLES)) if path.is_file()}:
             before[bundle] = bundle.read_bytes().replace(b"\n" + certificate, b"\n").rstrip(b"\n") + b"\n"
     return before | profile.original_file()
 

@@ -48,15 +48,12 @@ class ImageBuilder:
 
     @cached_property
     def initramfs(self) -> str:
-        packages, settings = self.guest_packages, self.settings
-        modules = settings.guest_kernel_modules if settings.guest_kernel else packages / "usr/lib/modules"
+        packages = self.guest_packages
 
         def build(target: Path) -> None:
-            kernel.build_initramfs(packages / "usr/bin/busybox", modules, target)
+            kernel.build_initramfs(packages / "usr/bin/busybox", self._modules, target)
 
-        # Only the operator's files are stamped: a copy of the cache has other paths and times.
-        supplied = settings.guest_kernel and [modules and stamp(modules)]
-        inputs = [packages.name, supplied, source_digest(IMAGES_SOURCE, protocol.__file__)]
+        inputs = [packages.name, self._modules_stamp, source_digest(IMAGES_SOURCE, protocol.__file__)]
         return self.artifacts.add(self.cache.get("initramfs", inputs, "Building the initramfs", build))
 
     @cached_property
@@ -65,7 +62,11 @@ class ImageBuilder:
 
     @cached_property
     def system_image(self) -> str:
-        return self.artifacts.add(self.derive("system-image", self._system, system.build_system_image))
+        def build(target: Path) -> None:
+            system.build_system_image(self._system, self._modules, target)
+
+        inputs = [self._system.name, self._modules_stamp]
+        return self.artifacts.add(self.cache.get("system-image", inputs, "Building the system-image", build))
 
     def derive(
         self, name: str, origin: Path, build: Callable[[Path, Path], None], *sources: Path | str
@@ -92,6 +93,17 @@ class ImageBuilder:
             raise HostError(f"{origin} does not exist")
         inputs = [stamp(origin), source_digest(IMAGES_SOURCE)]
         return self.cache.get(name, inputs, f"Preparing the {name}", lambda target: build(origin, target))
+
+    @property
+    def _modules(self) -> Path | None:
+        if self.settings.guest_kernel:
+            return self.settings.guest_kernel_modules
+        return self.guest_packages / "usr/lib/modules"
+
+    @cached_property
+    def _modules_stamp(self) -> object:
+        """Only the operator's files are stamped: a copy of the cache has other paths and times."""
+        return self.settings.guest_kernel and [self._modules and stamp(self._modules)]
 
     @cached_property
     def _system(self) -> Path:

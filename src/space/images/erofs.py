@@ -8,6 +8,7 @@ from space.model.limits import MAX_HOST_MOUNTS, MAX_MOUNTS
 
 _MOUNT_POINTS = (
     "dev",
+    "docker",
     "proc",
     "root",
     "sys",

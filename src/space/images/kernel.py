@@ -64,21 +64,32 @@ def pack_initramfs(root: Path) -> bytes:
 
 def unpack_modules(modules_dir: Path, wanted: tuple[str, ...], directory: Path) -> list[str]:
     """Unpacks the wanted modules that are not built in, and their dependencies. Returns the load order."""
-    available = {path.name.partition(".")[0].replace("-", "_"): path for path in modules_dir.rglob("*.ko*")}
+    available = find_modules(modules_dir)
     order: list[str] = []
 
     def add(name: str) -> None:
         if name in available and name not in order:
             module = _decompressed(available[name].read_bytes())
-            for needs in re.findall(rb"\0depends=([^\0]*)", module):
-                for other in needs.decode().replace("-", "_").split(","):
-                    add(other)
+            for other in dependencies(module):
+                add(other)
             (directory / f"{name}.ko").write_bytes(module)
             order.append(name)
 
     for name in wanted:
         add(name)
     return order
+
+
+def find_modules(modules_dir: Path) -> dict[str, Path]:
+    return {path.name.partition(".")[0].replace("-", "_"): path for path in modules_dir.rglob("*.ko*")}
+
+
+def dependencies(module: bytes) -> list[str]:
+    return [name for needs in module_info(module, "depends") for name in needs.replace("-", "_").split(",")]
+
+
+def module_info(module: bytes, key: str) -> list[str]:
+    return [value.decode(errors="replace") for value in re.findall(rb"\0%b=([^\0]*)" % key.encode(), module)]
 
 
 def _decompressed(data: bytes) -> bytes:

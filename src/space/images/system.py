@@ -1,12 +1,14 @@
 """The read-only system that every guest has at /.space: the agent and an interpreter of its own."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import space.guest
 from space.guest.process.spool import BACKGROUND
 from space.images.ext4 import make_ext4
 from space.images.kernel import SCRIPTS
+from space.images.modules import add_modules
 from space.images.programs import copy_out, libraries
 from space.images.ssh import add_ssh
 from space.linux.commands import run
@@ -33,6 +35,9 @@ def build_system(packages: Path, root: Path) -> None:
     shutil.copyfile(SCRIPTS / "init.sh", root / "init")
     shutil.copyfile(SCRIPTS / "overlay.sh", root / "overlay")
     (root / BACKGROUND.name).mkdir()
+    (root / "docker").mkdir()
+    for script in (SCRIPTS / "docker").glob("*.sh"):
+        shutil.copyfile(script, root / "docker" / script.stem).chmod(0o755)
 
     copy_out(packages, "/usr/bin/busybox", root / "bin/busybox")
     shutil.copyfile(SCRIPTS / "sudo.sh", root / "bin/sudo")
@@ -50,8 +55,14 @@ def build_system(packages: Path, root: Path) -> None:
     run(["chmod", "-R", "u=rwX,go=rX", root])
 
 
-def build_system_image(system: Path, target: Path) -> None:
-    make_ext4(system, target, tree_size_mib(system) * 5 // 4 + 8, read_only=True)
+def build_system_image(system: Path, modules_dir: Path | None, target: Path) -> None:
+    """For a virtual machine."""
+    with tempfile.TemporaryDirectory(prefix=".scratch", dir=target.parent) as scratch:
+        tree = shutil.copytree(system, Path(scratch, "system"), symlinks=True)
+        if modules_dir:
+            add_modules(modules_dir, tree)
+        run(["chmod", "-R", "u=rwX,go=rX", tree])
+        make_ext4(tree, target, tree_size_mib(tree) * 5 // 4 + 8, read_only=True)
 
 
 def tree_size_mib(tree: Path) -> int:

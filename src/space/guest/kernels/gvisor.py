@@ -21,6 +21,7 @@ from space.guest.kernels.interface import (
     make_group,
     members_of,
     memory_bytes,
+    own_members_of,
     signal_all,
     write_setting,
 )
@@ -30,7 +31,7 @@ _WORKLOAD = CGROUPS / "pids/workload"
 _COMMANDS = CGROUPS / "cpu"
 
 # From <linux/prctl.h> and <linux/capability.h>.
-_PR_CAPBSET_DROP, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 14, 21, 24
+_PR_CAPBSET_DROP, _CAP_NET_RAW, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 24, 13, 14, 21, 24
 
 _MIN_FREE_BYTES = 4 * 1024 * 1024
 _LOW_MEMORY_BYTES = 48 * 1024 * 1024
@@ -85,7 +86,12 @@ class GvisorKernel:
         return [_Group(self, path) for path in _COMMANDS.iterdir() if path.is_dir()]
 
     def is_empty(self) -> bool:
-        return not members_of(_WORKLOAD)
+        return not own_members_of(_WORKLOAD)  # While there is a container, dockerd is one of them.
+
+    def can_save_network(self) -> bool:
+        """A checkpoint would lose a bridge or a tunnel, and may break the guest that it is taken of."""
+        lines = Path("/proc/net/dev").read_bytes().splitlines()[2:]
+        return {line.partition(b":")[0].strip() for line in lines} <= {b"lo", b"eth0"}
 
     # A clone's time and randomness come straight from the host, so it is its own from its first instruction.
 
@@ -114,7 +120,8 @@ class GvisorKernel:
             await asyncio.sleep(min(max(spare_bytes / _MAX_ALLOCATION_BYTES_PER_S, 0.005), 0.25))
 
     async def _check_memory(self, spare_bytes: int) -> None:
-        if not (members := set(members_of(_WORKLOAD)) - self.launcher_pids):
+        find = members_of if spare_bytes < 0 else own_members_of
+        if not (members := set(find(_WORKLOAD)) - self.launcher_pids):
             if time.monotonic() > self._last_start + _START_GRACE_S:
                 self._busy.clear()
         elif spare_bytes < 0:
@@ -199,12 +206,12 @@ def _shared_procs(pid: int) -> _SharedProcs:
 def _limit_commands(memory: int) -> None:
     """Limits tasks and locked memory by rlimits, since gVisor consults pids.max for only some forks.
 
-    The agent keeps the capabilities that lift these limits, and whatever it runs has none of them.
+    The agent keeps the capabilities that lift these limits, and no command has them. Nor has one raw sockets.
     """
     tasks = protocol.max_tasks(memory // 2**20)
     resource.setrlimit(resource.RLIMIT_NPROC, (tasks, tasks))
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (memory, memory))
-    for capability in (_CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
+    for capability in (_CAP_NET_RAW, _CAP_IPC_LOCK, _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
         if ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
             raise PermissionError("cannot drop a capability")
 

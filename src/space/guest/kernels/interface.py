@@ -79,6 +79,9 @@ class GuestKernel(Protocol):
     def is_empty(self) -> bool:
         """Whether every command has ended, and all its descendants."""
 
+    def can_save_network(self) -> bool:
+        """Whether a snapshot would have the guest's network devices."""
+
     async def freeze(self) -> None:
         """Stops commands from running between a restore and `thaw`, on another clone's entropy and time."""
 
@@ -105,8 +108,19 @@ def make_group(parent: Path, mode: int) -> Path:
             return path
 
 
-def members_of(group: Path) -> list[int]:
+def own_members_of(group: Path) -> list[int]:
     return [int(pid) for pid in (group / "cgroup.procs").read_bytes().split()]
+
+
+def members_of(group: Path) -> list[int]:
+    """Includes those of the groups below it, where containers are."""
+    members = own_members_of(group)
+    if group.stat().st_nlink > 2:
+        with os.scandir(group) as entries:
+            for below in filter(os.DirEntry.is_dir, entries):
+                with suppress(OSError):  # It has just been removed.
+                    members += members_of(Path(below))
+    return members
 
 
 def signal_all(pids: Iterable[int], number: int) -> None:

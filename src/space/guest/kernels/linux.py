@@ -70,6 +70,9 @@ class LinuxKernel:
     def is_empty(self) -> bool:
         return "populated 0" in (_WORKLOAD / "cgroup.events").read_text()
 
+    def can_save_network(self) -> bool:
+        return True
+
     async def freeze(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("1")
         await _wait_event(_WORKLOAD, "frozen 1")

@@ -1,4 +1,4 @@
-"""A filter for gVisor, which would take all that one mmap asks for before any signal could stop it."""
+"""Filters for gVisor. Each applies to the calling thread and its descendants."""
 
 import ctypes
 import errno
@@ -13,10 +13,11 @@ _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 # Offsets in struct seccomp_data.
 _NUMBER, _LENGTH_LOW, _LENGTH_HIGH, _FLAGS = 0, 24, 28, 40
 _MMAP = {"x86_64": 9, "aarch64": 222}
+_LSETXATTR, _VALUE_SIZE = {"x86_64": 189, "aarch64": 6}, 40
 
 
 def limit_populate(max_bytes: int) -> None:
-    """Makes a larger anonymous MAP_POPULATE fail with ENOMEM, here and in every descendant."""
+    """Makes a larger anonymous MAP_POPULATE fail with ENOMEM. No signal could stop it from taking all."""
     flags, (high, low) = mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, divmod(max_bytes, 2**32)
     # An operation, how many to skip if it is true and if it is false, and its operand.
     steps = [
@@ -33,6 +34,28 @@ def limit_populate(max_bytes: int) -> None:
         (_RETURN, 0, 0, _ERRNO | errno.ENOMEM),
         (_RETURN, 0, 0, _ALLOW),
     ]
+    _install(steps)
+
+
+def deny_file_capabilities() -> None:
+    """gVisor cannot store them, and says ENOTSUP, which fails a pull. After EPERM, Docker goes on without.
+
+    A filter cannot read the attribute's name, so this goes by the two sizes that its value can have.
+    """
+    _install(
+        [
+            (_LOAD, 0, 0, _NUMBER),
+            (_IF_EQUAL, 0, 4, _LSETXATTR[os.uname().machine]),
+            (_LOAD, 0, 0, _VALUE_SIZE),
+            (_IF_EQUAL, 1, 0, 20),
+            (_IF_EQUAL, 0, 1, 24),
+            (_RETURN, 0, 0, _ERRNO | errno.EPERM),
+            (_RETURN, 0, 0, _ALLOW),
+        ]
+    )
+
+
+def _install(steps: list[tuple[int, int, int, int]]) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     if ctypes.CDLL(None).prctl(_PR_SET_SECCOMP, _MODE_FILTER, program, 0, 0):

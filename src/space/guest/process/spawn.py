@@ -111,15 +111,18 @@ class Spawner:
 
     def expect_exit(self, pid: int, on_exit: Callable[[], None]) -> None:
         """Tracks a child that was forked elsewhere."""
+        self.exit_status(pid).add_done_callback(lambda _: on_exit())
+
+    def exit_status(self, pid: int) -> "asyncio.Future[int]":
+        """Tracks a child that has been started since the event loop last ran."""
         self._exits[pid] = self._loop.create_future()
-        self._exits[pid].add_done_callback(lambda _: on_exit())
+        return self._exits[pid]
 
     async def _launch(self, command: Launch, streams: list[int], group: Group) -> Child:
         if command.uid or not self._kernel.agent_may_enter_groups:
             return await self._launchers.launch(command, streams, group)
         pid = launch(command, streams, group)
-        self._exits[pid] = self._loop.create_future()
-        return Child(pid, self._exits[pid])
+        return Child(pid, self.exit_status(pid))
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

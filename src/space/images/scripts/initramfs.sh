@@ -34,6 +34,13 @@ mount -t ext4 -o noatime,noinit_itable "/dev/$root" /root
 mkdir -p /root/.space /root/dev /root/proc /root/sys
 mount -t ext4 -o ro "/dev/$system" /root/.space
 
+# Any other module is loaded when it is needed, such as when one of these devices is first opened.
+if [ -e /root/.space/bin/modprobe ]; then echo /.space/bin/modprobe >/proc/sys/kernel/modprobe; fi
+mkdir -p /dev/net
+[ -e /dev/net/tun ] || mknod /dev/net/tun c 10 200
+[ -e /dev/fuse ] || mknod /dev/fuse c 10 229
+chmod 666 /dev/net/tun /dev/fuse
+
 mkdir /dev/pts /dev/shm
 mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
 mount -t tmpfs -o mode=1777,nosuid,nodev shm /dev/shm

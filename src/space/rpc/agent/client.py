@@ -36,6 +36,7 @@ from space.rpc.agent.replies import (
     ProcessInfo,
     Sample,
     Started,
+    Unsavable,
 )
 from space.rpc.agent.resumption import ResumableCall
 from space.rpc.agent.timeouts import GuestTimeouts
@@ -46,6 +47,12 @@ T = TypeVar("T")
 PAUSED = "sandbox_paused"
 """The `reason` with which a worker gives up waiting for a sandbox to run."""
 
+_WHY_UNSAVABLE = {
+    "docker": "Docker is in use, and gVisor cannot save its networks. "
+    "Stop the containers and Docker's clients first, or use a virtual machine",
+    "devices": "it has network devices of its own, which gVisor cannot save. "
+    "Delete them first, or use a virtual machine",
+}
 _CLOCK_STALE_AFTER_S = 0.5
 _CLOCK_ATTEMPTS = 3
 # An honest agent lists at most this many, and a longer list would cost the host memory.
@@ -174,8 +181,13 @@ class AgentClient:
     async def join(self, certificate: str) -> None:
         await self._call(Op.JOIN_NETWORK, Ok, certificate=certificate)
 
-    async def freeze(self) -> None:
-        await self._call(Op.FREEZE, Ok)
+    async def freeze(self) -> str | None:
+        """Returns why only its files can be saved, if that is so."""
+        if isinstance(reply := await self._call(Op.FREEZE, object), Unsavable):
+            return _WHY_UNSAVABLE[reply.cause]
+        if not isinstance(reply, Ok):
+            raise unexpected_reply()
+        return None
 
     async def resume(self, hostname: str | None, epoch: int = 0, *, keeps_calls: bool = False) -> None:
         """The handshake after a restore or a pause. A hostname makes it a new sandbox.

@@ -45,6 +45,13 @@ class Ok(_Reply):
     type: Literal["ok"]
 
 
+class Unsavable(_Reply):
+    """The guest is frozen, but only its files can be saved."""
+
+    type: Literal["unsavable"]
+    cause: Literal["docker", "devices"]
+
+
 class KeepAlive(_Reply):
     type: Literal["heartbeat"]
 
@@ -292,6 +299,7 @@ class OutputEvent(NamedTuple):
 
 Message = (
     Ok
+    | Unsavable
     | KeepAlive
     | ErrorReply
     | Started

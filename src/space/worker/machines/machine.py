@@ -73,6 +73,8 @@ class MachineRecord:
     """Whether it waits at its memory limit; see `space.worker.machines.memory_guard`."""
     paused_because: str | None = None
     """Set if the worker paused it on its own initiative."""
+    files_only_reason: str | None = None
+    """Why the frozen guest's processes cannot be saved, by its agent."""
 
 
 class Machine:

@@ -141,7 +141,7 @@ class SandboxMachine:
         self._set_run_state(RunState.CHANGING)
         self._block_connections()
         try:
-            await self.machine.unless_ended(self.machine.agent.freeze())
+            self.record.files_only_reason = await self.machine.unless_ended(self.machine.agent.freeze())
             self.record.is_frozen = True
         except SpaceError:  # A guest cannot refuse to be paused, though it can refuse to be saved.
             self.record.is_frozen = False
@@ -179,6 +179,9 @@ class SandboxMachine:
         if not self.record.is_frozen:
             raise GuestError("the sandbox's agent did not answer, so a copy of it could not be woken")
         machine = self.machine
+        if self.record.files_only_reason and self.record.has_overlay and (disk := machine.disk):
+            await self.capture_disk(disk, target)
+            return self.record.files_only_reason
         self._throttle.release()
         self.is_capturing = True
         try:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from space.guest import docker
 from space.images.ext4 import repair_ext4
 from space.linux import files, libc, loop, mounts
 from space.linux.mounts import IdRange, MountNamespace
@@ -18,6 +19,9 @@ from space.model.shape import Shape
 
 DISK = "overlay-disk"
 """The image's name. A virtual machine's `disk` is written by its guest, and must never be mounted."""
+
+DOCKER = "disk/docker"
+"""Beside the upper layer, for a template that `has_docker`: an overlay cannot hold another's layers."""
 
 _HALF = 2**31
 GUEST_IDS = _HALF - 2
@@ -38,6 +42,13 @@ def id_ranges(uid: int) -> list[IdRange]:
 def names(shape: Shape) -> list[str]:
     """Returns the names of the directories that `mounted` makes."""
     return ["root", *(f"volume{index}" for index in range(len(shape.volumes_mib)))]
+
+
+def has_docker(layers: Sequence[Path]) -> bool:
+    """A layer's symbolic link would lead to the host's files, so it does not count."""
+    marker = docker.MARKER.lstrip("/")
+    found = (layer.resolve() / marker for layer in layers if os.access(layer / marker, os.F_OK))
+    return any(path.resolve() == path for path in found)
 
 
 async def repaired_copy(image: Path, shape: Shape, directory: Path) -> Path:
@@ -80,6 +91,8 @@ def _mount(layers: Sequence[Path], image: Path, shape: Shape, at: Path, uid: int
             libc.mount(str(at / "device"), point, "ext4", _FLAGS, _EXT4)
     for directory in (root, at / "layers", at / "disk/upper", at / "disk/work", at / "disk/empty"):
         directory.mkdir(exist_ok=True)
+    if has_docker(layers):
+        (at / DOCKER).mkdir(0o710, exist_ok=True)
     libc.mount(str(layers[0].parent), at / "layers", "", libc.MS_BIND)  # One bind maps any number of layers.
     if uid is not None:
         _map_owners([at / "layers", at / "disk", *volumes], uid)
