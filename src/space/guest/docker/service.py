@@ -165,6 +165,7 @@ class DockerService:
     def _filter_calls(self) -> None:
         if self._is_gvisor:
             seccomp.limit_populate(memory_bytes("MemTotal"))
+            seccomp.refuse_huge_descriptors()
             seccomp.deny_file_capabilities()
 
     def _members(self, group: str) -> set[int]:

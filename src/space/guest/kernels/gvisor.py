@@ -56,6 +56,7 @@ class GvisorKernel:
         _shared_procs(os.getpid())  # Now, so that the agent can leave a group with no descriptor to spare.
         _limit_commands(memory_bytes("MemTotal"))
         seccomp.limit_populate(memory_bytes("MemTotal"))
+        seccomp.refuse_huge_descriptors()
         # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
         for top in (Path("/"), *Path("/dev/.space").glob("volume*")):
             os.open(top, os.O_RDONLY | os.O_DIRECTORY)

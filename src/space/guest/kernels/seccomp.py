@@ -14,6 +14,8 @@ _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 _NUMBER, _LENGTH_LOW, _LENGTH_HIGH, _FLAGS = 0, 24, 28, 40
 _MMAP = {"x86_64": 9, "aarch64": 222}
 _LSETXATTR, _VALUE_SIZE = {"x86_64": 189, "aarch64": 6}, 40
+_CLOSE, _DESCRIPTOR = {"x86_64": 3, "aarch64": 57}, 16
+_MAX_DESCRIPTOR = 2**24  # Far above any limit on open files.
 
 
 def limit_populate(max_bytes: int) -> None:
@@ -35,6 +37,23 @@ def limit_populate(max_bytes: int) -> None:
         (_RETURN, 0, 0, _ALLOW),
     ]
     _install(steps)
+
+
+def refuse_huge_descriptors() -> None:
+    """Gives close() its EBADF at once. gVisor would first grow the process's table to that descriptor.
+
+    Every tmux client closes INT_MAX, and the table for that keeps 32 MiB of the host's memory.
+    """
+    _install(
+        [
+            (_LOAD, 0, 0, _NUMBER),
+            (_IF_EQUAL, 0, 3, _CLOSE[os.uname().machine]),
+            (_LOAD, 0, 0, _DESCRIPTOR),
+            (_IF_ABOVE, 0, 1, _MAX_DESCRIPTOR),
+            (_RETURN, 0, 0, _ERRNO | errno.EBADF),
+            (_RETURN, 0, 0, _ALLOW),
+        ]
+    )
 
 
 def deny_file_capabilities() -> None:
