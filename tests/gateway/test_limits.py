@@ -31,7 +31,7 @@ def last_words(play):
 
     async def approve(method, target, headers):
         approved.put_nowait(headers)
-        return Approved(headers, None)
+        return Approved(target, headers, None)
 
     async def check(guest_socket, origin_socket):
         guest, origin = await ByteStream.over(guest_socket), await ByteStream.over(origin_socket)
