@@ -60,7 +60,7 @@ def needs_options() -> bool:
 def original_files(certificate: bytes, bundle: Path) -> dict[Path, bytes | None]:
     before: dict[Path, bytes | None] = {}
     for path in _stores():
-        with suppress(OSError, keystores.UnknownStore):
+        with suppress(OSError, IndexError, keystores.UnknownStore):  # Root can empty the certificate.
             store = keystores.without_certificate(path.read_bytes(), _in_der(certificate)[0])
             before[path] = None if store == _store_of(bundle, certificate) else store
     return before
