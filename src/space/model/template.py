@@ -12,7 +12,7 @@ DEFAULT_TEMPLATE = "base"
 INTERPRETER_TEMPLATE = "code-interpreter-v1"
 INTERPRETER_PORT = 49999
 """A template has the code interpreter if this is the port that its start command is ready on."""
-STOCK_NAMES = ("browser", INTERPRETER_TEMPLATE, "node", "python", "python-data-science")
+STOCK_NAMES = ("browser", INTERPRETER_TEMPLATE, "docker", "node", "python", "python-data-science")
 """The stock templates, which are built on first use."""
 STOCK_NAMESPACE = "space/"
 """In a FROM, what follows it is a template, and never an image."""

@@ -10,6 +10,7 @@ from space.model.template import INTERPRETER_PORT, INTERPRETER_TEMPLATE
 DESCRIPTIONS = {
     "browser": "Headless Chromium, with its DevTools protocol on port 9222",
     INTERPRETER_TEMPLATE: "A code interpreter for Python, bash and JavaScript, with the usual data packages",
+    "docker": "Docker with Buildx and Compose",
     "node": "Node.js and npm",
     "python": "Python with pytest, uv, and a compiler for packages that need one",
     "python-data-science": "Python with numpy, pandas, scipy and matplotlib",
@@ -18,6 +19,7 @@ DESCRIPTIONS = {
 _RESOURCES = {
     "browser": ResourceRequest(vcpu=2, memory_mib=2048),
     INTERPRETER_TEMPLATE: ResourceRequest(vcpu=2, memory_mib=1024),
+    "docker": ResourceRequest(vcpu=2, memory_mib=2048, disk_mib=20_480),
 }
 _PORTS = {"browser": 9222, INTERPRETER_TEMPLATE: INTERPRETER_PORT}
 # Under emulation, installing packages takes many times as long.

@@ -136,10 +136,13 @@ class Launcher:
             await machine.agent.resume(None)
             if prepare:
                 await prepare(machine)
-            await machine.agent.freeze()
+            files_only_reason = await machine.agent.freeze()
             machine.record.ended = "saved as a base snapshot"
             async with asyncio.timeout(_BOOT_TIMEOUT_S + spec.shape.memory_mib / _SLOWEST_SCAN_MIB_PER_S):
-                names = await runtime.save(machine.slot, spec)
+                if files_only_reason and runtime.has_overlay:
+                    names = await _save_files(runtime, machine)
+                else:
+                    names = await runtime.save(machine.slot, spec)
             # The runtime must be gone before its files are shared.
             machine.request_stop(machine.record.ended)
             await machine.wait_ended()
@@ -177,6 +180,12 @@ class Launcher:
             if error.errno in _RESOURCE_ERRORS:
                 raise CapacityUnavailable(f"the host is full: {error.strerror}") from error
             raise
+
+
+async def _save_files(runtime: Runtime, machine: Machine) -> list[str]:
+    await runtime.pause(machine.slot)
+    await runtime.sync_disk(machine.slot, machine.record.spec.shape)
+    return [overlay.DISK]
 
 
 async def _boot(

@@ -11,10 +11,11 @@ from space.model.shape import Shape
 from space.worker.shares import mounting
 from space.worker.storage import overlay
 
-# In the guest. Its root has no power over the host either way; raw sockets stay off.
+# In the guest. Its root has no power over the host either way. The agent keeps some of them from commands.
 _CAPABILITY_NAMES = """
     AUDIT_WRITE CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL MKNOD NET_ADMIN
-    NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_NICE SYS_PTRACE SYS_RESOURCE
+    NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_NICE SYS_PTRACE
+    SYS_RESOURCE
 """
 _CAPABILITIES = [f"CAP_{name}" for name in _CAPABILITY_NAMES.split()]
 
@@ -36,7 +37,9 @@ class Storage:
     annotations: dict[str, str] = field(default_factory=dict)
 
 
-def overlay_storage(shape: Shape, uid: int, host_mounts: Sequence[HostMount] = ()) -> Storage:
+def overlay_storage(
+    shape: Shape, uid: int, host_mounts: Sequence[HostMount] = (), *, has_docker: bool = False
+) -> Storage:
     _, *volumes = names = [*overlay.names(shape), *mounting.names(host_mounts)]
     # The host enforces it too, but older releases do not report its refusal of a chmod.
     shared = zip(mounting.names(host_mounts), host_mounts, strict=True)
@@ -45,6 +48,9 @@ def overlay_storage(shape: Shape, uid: int, host_mounts: Sequence[HostMount] = (
         {"destination": f"/{name}", "type": "bind", "source": str(FILES / name), **options.get(name, {})}
         for name in names
     ]
+    if has_docker:
+        mounts.append({"destination": "/docker", "type": "bind", "source": str(FILES / overlay.DOCKER)})
+        volumes.append("docker")
     return Storage(mounts, overlay.id_ranges(uid), [f"space_volumes={' '.join(volumes)}"])
 
 

@@ -41,6 +41,7 @@ _FLAGS = (
     "--ignore-cgroups",  # The worker has already put it in one.
     "--directfs",  # Without it, every sandbox runs as the host's `nobody`.
     "--net-disconnect-ok",
+    "--net-raw",  # For Docker, and only in gVisor's own network stack. It adds nothing on the host.
 )
 # A clone's uid differs from its snapshot's, which releases since late 2024 would refuse.
 _SKIP_VALIDATION_FLAG = "--restore-spec-validation=ignore"
@@ -292,7 +293,6 @@ class Gvisor(Runtime):
         self, slot: Slot, spec: MachineSpec, templates: TemplateFiles, snapshot: Path | None
     ) -> None:
         image, at = slot.directory / overlay.DISK, slot.directory / _MOUNTS
-        storage = bundle.overlay_storage(spec.shape, slot.uid, spec.host_mounts)
         jail = self._jail(slot.directory, self._system).write(at, bundle.FILES)
         async with (
             templates.leased_layers(spec.template) as (layers, leases),
@@ -303,6 +303,8 @@ class Gvisor(Runtime):
                 await namespace.call(
                     lambda: mounting.mount_all(self.settings, slot, spec.host_mounts, at, user)
                 )
+            has_docker = overlay.has_docker(layers)
+            storage = bundle.overlay_storage(spec.shape, slot.uid, spec.host_mounts, has_docker=has_docker)
             await self._launch(slot, spec.shape, storage, jail, snapshot, namespace.command, leases)
 
     async def _launch(

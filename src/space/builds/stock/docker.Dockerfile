@@ -1,0 +1,11 @@
+FROM base
+# The file in /etc/space has the guest agent start dockerd when a client first connects.
+RUN <<'END'
+set -e
+apt-get update
+apt-get install --yes --no-install-recommends docker.io docker-cli docker-buildx docker-compose
+apt-get clean
+usermod --append --groups docker user
+mkdir -p /etc/space /etc/docker
+touch /etc/space/docker
+END
