@@ -78,12 +78,12 @@ def test_what_is_held_back_says_nothing_of_the_secret():
 
 
 @given(bodies, st.integers(1, 15), st.sets(st.integers(0, 30)))
-def test_pauses_change_no_other_text_and_show_less_than_half_of_a_secret(body, size, pauses):
+def test_pauses_change_no_other_text_and_show_less_than_a_quarter_of_a_secret(body, size, pauses):
     stream, passed = masking.StreamMasker(MASK), b""
     for number, piece in enumerate(in_pieces(body, size)):
         passed += stream.feed(piece) + (stream.release() if number in pauses else b"")
     start, *after_secrets = map(re.escape, body.split(SECRET))
-    shown = b"|".join(SECRET[:count] + rb"\*" * (len(SECRET) - count) for count in range(len(SECRET) // 2))
+    shown = b"|".join(SECRET[:count] + rb"\*" * (len(SECRET) - count) for count in range(len(SECRET) // 4))
     assert re.fullmatch((b"(%b)" % shown).join([start, *after_secrets]), passed + stream.finish())
 
 
@@ -94,14 +94,14 @@ def shown_at_a_pause(mask, text):
 
 def test_a_pause_lets_out_what_only_begins_like_a_secret_and_what_follows_a_whole_one():
     mask = masking.Mask([SECRET, b"another, longer secret"])
-    assert shown_at_a_pause(mask, b"say abab") == b"say abab"
+    assert shown_at_a_pause(mask, b"say a") == b"say a"
     assert shown_at_a_pause(mask, b"say abab-secre") == b"say "
-    assert shown_at_a_pause(mask, b"say abab-secret!") == b"say ***********!"
+    assert shown_at_a_pause(mask, b"say another, longer secret!") == b"say " + b"*" * 22 + b"!"
 
 
-@given(st.integers(16, 39))
+@given(st.integers(16, 71))
 def test_a_pause_confirms_no_guess_beyond_a_secrets_start(known):
-    mask = masking.Mask([secret := bytes(range(48, 88))])
+    mask = masking.Mask([secret := bytes(range(48, 120))])
     assert shown_at_a_pause(mask, b"<" + secret[:known]) == b"<"
     assert shown_at_a_pause(mask, b"<" + secret[:16].ljust(known, b"x")) == b"<"
 

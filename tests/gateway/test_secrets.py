@@ -73,7 +73,7 @@ def test_an_echo_is_masked(lab, server, create, name):
 def test_a_stream_that_pauses_on_the_start_of_a_secret_shows_all_but_a_secret(server, create, name):
     server.client.set_secret("token", SECRET, hosts=HOSTS)
     sandbox = create(credentials=[credential("token", name)])
-    for sent_text, shown in ((f"<{SECRET[:6]}", f"<{SECRET[:6]}"), (f"<{SECRET[:-1]}", "<")):
+    for sent_text, shown in ((f"<{SECRET[:4]}", f"<{SECRET[:4]}"), (f"<{SECRET[:-1]}", "<")):
         stream = sandbox.stream(["curl", "-sSN", f"https://{name}/pause?{urlencode({'after': sent_text})}"])
         assert until(stream, shown.encode()) == shown.encode()
 

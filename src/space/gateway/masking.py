@@ -51,11 +51,11 @@ class Mask:
     def find_begun(self, data: bytes) -> int:
         """Returns where the first string begins that more data could complete, or else the length of `data`.
 
-        It compares only each string's start, which is at most half of it. A guest can tell a match by the
-        delay, and if every character counted, it could guess them all one at a time.
+        It compares only each string's start, which is at most a quarter of it. A guest can tell a match by
+        the delay, and if every character counted, it could guess them all one at a time.
         """
         places = (
-            data.find(text[: min(len(text) // 2, _MAX_START_BYTES)], max(len(data) - len(text) + 1, 0))
+            data.find(text[: min(len(text) // 4, _MAX_START_BYTES)], max(len(data) - len(text) + 1, 0))
             for text in self._texts
         )
         return min((place for place in places if place >= 0), default=len(data))
@@ -109,7 +109,7 @@ class StreamMasker:
         return len(self._held) - self._released_bytes
 
     def release(self) -> bytes:
-        """Lets out what is held, up to where a secret has begun. So less than half of one can get out."""
+        """Lets out what is held, up to where a secret has begun. Less than a quarter of one gets out."""
         start = self._released_bytes
         self._released_bytes = max(start, self._mask.find_begun(self._held_unmasked))
         return self._held[start : self._released_bytes]
