@@ -58,7 +58,8 @@ def runtime(request, docker_server):
 def sandbox(docker_server, runtime):
     with docker_server.client.create("docker", runtime=runtime, network_policy=policy([SITE])) as created:
         assert created.run("pgrep dockerd").exit_code == 1
-        run(created, f"docker pull {IMAGE}", user="user")
+        # An emulated guest can miss Docker's deadline for a TLS handshake.
+        run(created, f"for try in 1 2 3 4 5; do docker pull {IMAGE} && exit; done; exit 1", user="user")
         yield created
 
 

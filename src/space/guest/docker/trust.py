@@ -37,7 +37,7 @@ def take_back(certificate: bytes, made: list[str]) -> None:
     is_made_anew = Path(BUNDLE).is_file() and _BEGIN not in Path(BUNDLE).read_bytes()
     for store, original in java.original_files(certificate, Path(BUNDLE)).items():
         if original and original != store.read_bytes():
-            store.write_bytes(original)
+            _rewrite(store, original)
     for bundle in _bundles():
         before, begin, rest = (listed := bundle.read_bytes()).partition(_BEGIN)
         own = before + rest.partition(_END)[2] if begin and _END in rest else listed
@@ -68,8 +68,11 @@ def _make_parents(path: Path) -> list[str]:
 
 
 def _rewrite(path: Path, content: bytes) -> None:
+    """In place, so that a full disk cannot cost the image its own authorities."""
     status = path.stat()
-    path.write_bytes(content)
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
