@@ -3,12 +3,13 @@
 import asyncio
 import random
 import socket
+from unittest import mock
 
 import httpx
 import pytest
 
 from space.guest import java, keystores
-from space.guest.docker import refusal, runc, trust
+from space.guest.docker import refusal, runc, service, trust
 from space.guest.trust import VARIABLES
 
 OURS, PUBLIC, OWN = (b"-----BEGIN-----\n%b\n-----END-----\n" % name for name in (b"ours", b"public", b"own"))
@@ -127,3 +128,22 @@ def test_a_client_is_told_why_there_is_no_daemon(tmp_path, monkeypatch):
         listener.bind("socket")
         listener.listen()
         assert asyncio.run(ask(listener)) == [(503, {"message": 'no "bridge"'})] * 2
+
+
+@pytest.mark.parametrize(("failure", "starts"), [("timeout waiting for containerd", 4), ("a bad option", 1)])
+def test_only_a_slow_start_is_repeated_before_clients_are_refused(monkeypatch, failure, starts):
+    monkeypatch.setattr(service, "refuse_clients", mock.AsyncMock(side_effect=EOFError))
+
+    async def serve(listener):
+        docker = service.DockerService(is_gvisor=False)
+        docker._listener, docker._clean_up = listener, mock.AsyncMock()
+        docker._run_daemon = mock.AsyncMock(return_value=failure)
+        with pytest.raises(EOFError):
+            await docker._serve()
+        return docker._run_daemon.await_count
+
+    listener, client = socket.socketpair()
+    with listener, client:
+        client.send(b"waiting")
+        assert asyncio.run(serve(listener)) == starts
+    service.refuse_clients.assert_awaited_once_with(listener, f"Docker could not start: {failure}")

@@ -28,6 +28,8 @@ _LOG = data.DIRECTORY / "dockerd.log"
 _SCRIPTS = Path("/.space/docker")
 _STOP_TIMEOUT_S = 30
 _LOG_TAIL_BYTES = 1000
+# dockerd waits 15 s for containerd, which a guest on a saturated host can miss.
+_SLOW_START, _SLOW_START_RETRIES = "timeout waiting for containerd", 3
 
 
 class DockerService:
@@ -92,6 +94,7 @@ class DockerService:
         return pid in self._idle_pids[1]
 
     async def _serve(self) -> None:
+        slow_starts = 0
         while True:
             await self._wait_wanted()
             while not self._is_thawed.is_set():
@@ -106,6 +109,11 @@ class DockerService:
             )
             await self._clean_up()
             self._is_down.set()
+            if _SLOW_START in (failure or "") and slow_starts < _SLOW_START_RETRIES:
+                slow_starts += 1
+                self._is_wanted.set()
+                continue
+            slow_starts = 0
             if is_refused:
                 await refuse_clients(self._listener, f"Docker could not start: {failure}")
 
