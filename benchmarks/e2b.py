@@ -57,7 +57,7 @@ def main(runtime: str = "gvisor") -> int:
         sandbox, env = stack.enter_context(server.client.create()), e2b.environment(server)
         routes = {
             "Space, the same login shell": ours(sandbox, ["/bin/bash", "-l", "-c", "echo hi"]),
-            "Space, its own plain shell": ours(sandbox, "echo hi"),
+            "Space, its own plain shell": ours(sandbox, ["/bin/sh", "-c", "echo hi"]),
             "E2B, old": theirs(stack, "old", sandbox, env),
             "E2B, new": theirs(stack, "new", sandbox, env),
         }

@@ -53,7 +53,7 @@ def test_each_refusal_says_what_to_do(sandbox):
     with sandbox.open_shell("main") as shell:
         with pytest.raises(Conflict, match="already open; use it, or close it"):
             sandbox.open_shell("main")
-        assert shell.run("exit 3").exit_code == 3
+        assert shell.run("exec sh -c 'exit 3'").exit_code == 3
         for data in (None, "input"):
             with pytest.raises(FailedPrecondition, match=r"exited with code 3.*open a new shell"):
                 shell.run("true", input=data)

@@ -224,6 +224,51 @@ async def test_a_failure_under_set_e_ends_only_the_call(host):
     assert await host.run("set -e; false || :; if false; then :; fi; echo yes") == Outcome(0, b"yes\n")
 
 
+@each_shell
+@with_shell
+async def test_the_options_that_come_with_set_e_last_as_long(host):
+    await host.run("set -f")
+    options = await host.run("set +o")
+    assert (await host.run("set -eux +f; set -a")).exit_code == 0
+    assert await host.run("set +o") == options
+    await (await host.start_until_output("set -eu; echo; sleep 999")).kill()
+    assert await host.run("set +o") == options
+
+
+@bash_only
+@with_shell
+async def test_exit_ends_only_the_call(host):
+    await host.run("x=kept")
+    for text, code in [
+        ("exit 0", 0),
+        ("(exit 2) || exit", 2),
+        ("set -euo pipefail; exit 3", 3),
+        ("set -euo pipefail; false | true", 1),
+        ("f() { local x=; for i in 1 2; do exit 4; done >&2; }; f || echo no", 4),
+        ("while read line; do eval 'exit 5'; done </etc/passwd", 5),
+        ("set -e; trap 'trap - ERR; exit 6' ERR; false", 6),
+    ]:
+        assert await host.run(f"{text}; echo no\necho no") == Outcome(code), text
+        assert await host.run("echo $? $x $unset; false | true") == Outcome(0, b"%d kept\n" % code), text
+    for text in [
+        "(exit 7; echo no)",
+        "y=$(exit 7; echo no)",
+        "(trap 'true; exit' EXIT; exit 7)",
+        'bash -c "$(declare -f); exit 7; echo no"',
+    ]:
+        assert await host.run(f"{text}; echo $?") == Outcome(0, b"7\n"), text
+
+
+@bash_only
+@with_shell
+async def test_a_shell_reads_bash_env_and_no_profile(host):
+    for name in (".bashrc", ".profile", "env"):
+        (host.directory / name).write_text(f"set -e; echo noise; read=${{read-}}{name}")
+    await host.open("other", BASH_ENV=str(host.directory / "env"))
+    for _ in range(2):
+        assert await host.run("false; echo $read", shell="other") == Outcome(0, b"env\n")
+
+
 @bash_only
 @with_shell
 async def test_the_users_traps_fire_once_and_outlast_a_timeout(host):
@@ -271,7 +316,7 @@ async def test_calls_take_turns_and_one_that_waits_can_time_out(host):
 @with_shell
 async def test_a_shell_that_has_ended_says_why_and_its_name_is_free(host):
     for text, code, why in [
-        ("exit 3", 3, "exited with code 3"),
+        ("command exit 3", 3, "exited with code 3"),
         ("exec sh -c 'exit 4'", 4, "exited with code 4"),
         ("kill -KILL $$", KILLED, "killed by signal 9"),
     ]:

@@ -155,7 +155,8 @@ async def test_a_shell_keeps_its_state_and_says_when_that_is_lost(agent):
         "Exit code 1",
     ]
     assert await run("echo ${x-unset}", restart=True) == "Exit code 0\nstdout:\nunset"
-    assert (await run("exit 3")).startswith("Exit code 3\nThe shell has ended: it exited with code 3")
+    assert await run("exit 3") == "Exit code 3"
+    assert (await run("exec false")).startswith("Exit code 1\nThe shell has ended: it exited with code 1")
     pid = (await run("echo $$")).split()[-1]
     await agent.output(f"kill -KILL {pid}; while kill -0 {pid}; do sleep .05; done")
     assert "nothing was run, since the shell had ended" in await agent.refused("run_in_shell", command="x=2")

@@ -29,8 +29,8 @@ def tool(config: ServerConfig) -> Tool[RunInShellArguments]:
         "Like run_command, but in one shell that lasts: `cd`, variables, functions and an activated virtual "
         "environment carry over to the next call, also through a checkpoint, a rollback or a fork. "
         f"Calls run one at a time, and get no input. One is stopped after {config.timeout_s:g} seconds "
-        "unless you give timeout_seconds, and the shell keeps its state. `exit` ends the shell, so use "
-        "`return` to leave a script early. For a server or a long job, write "
+        "unless you give timeout_seconds, and the shell keeps its state. Under bash, `exit` and a failure "
+        "under `set -e` end only the call. For a server or a long job, write "
         "`COMMAND >/tmp/NAME.log 2>&1 &`.",
         RunInShellArguments,
         partial(_run, asyncio.Lock()),

@@ -64,6 +64,7 @@ def test_a_shell_is_saved_and_copied_with_its_sandbox(create):
 
 def test_strings_and_shells_use_the_best_shell_that_there_is(create):
     sandbox = create()
+    sandbox.files.write("/root/.bashrc", "echo from .bashrc")
     for change, program in [
         ("true", "/bin/bash"),
         ("mv /bin/bash /usr/local/bin", "/usr/local/bin/bash"),
@@ -76,10 +77,15 @@ def test_strings_and_shells_use_the_best_shell_that_there_is(create):
         assert shell.info().is_bash == program.endswith("bash")
         assert said(shell.run("x=1; echo $0")) == (0, f"{program}\n", "")
         assert shell.run('echo "open').exit_code == 2
-        for endless in ["f() { while :; do :; done; }; echo; f", "unset x $(echo >&2; sleep 999)"]:
+        slow = "$(echo >&2; sleep 999)"
+        assigned = "y" if program.endswith("bash") else "x"  # Bash finishes the assignment, as documented.
+        for endless in ["f() { while :; do :; done; }; echo; f", f"unset x {slow}", f"{assigned}={slow}"]:
             (process := begun(shell.stream(f"{endless}; x=2"))).kill()
             assert process.wait().exit_code == 137
-        assert said(shell.run("echo $x")) == (0, "1\n", "")
+        assert said(shell.run("set -eu")) == (0, "", "")
+        assert said(shell.run("false; echo $x $unset")) == (0, "1\n", "")
+        assert said(shell.run("exit 3; echo no")) == (3, "", "")
+        assert shell.info().state == ("idle" if program.endswith("bash") else "ended")
 
 
 def test_a_shell_outlives_a_memory_hog_and_says_if_it_was_one(create):

@@ -78,7 +78,7 @@ class Shell:
         assert self.child.stderr_fd is not None
         with os.fdopen(self.child.stderr_fd, "rb", 0) as errors:
             self.directory.mkdir(0o711, parents=True)
-            for name in ("command", "traps", "scratch"):
+            for name in ("command", "traps", "options", "scratch"):
                 (self.directory / name).touch(0o600)
                 os.chown(self.directory / name, self.child.uid, -1)
             ready = self.expect()
@@ -166,7 +166,7 @@ class Shell:
         """Records why it has exited. `group` is the one that it was in."""
         code = os.waitstatus_to_exitcode(self.child.exit_status.result())
         if code >= 0:
-            why = f"it exited with code {code}, as after `exit`, `exec` or an error under `set -e`"
+            why = f"it exited with code {code}, as after `exec`, `exit` or some errors under `set -e`"
         elif -code == signal.SIGKILL and group.ran_out_of_memory():
             why = "it was killed when the sandbox ran out of memory"
         else:
