@@ -112,7 +112,7 @@ try:
 except grpc.RpcError as error:
     print(error.code().name, error.details())
 outbox.put(None)
-with connect("wss://allowed.test") as socket:
+with connect("wss://allowed.test", open_timeout=None) as socket:
     for message in ("two", "three"):
         socket.send(message)
         print(socket.recv())
