@@ -34,9 +34,9 @@ def packed(top):
 def unpack(tar, top):
     top.mkdir()
     with chdir(top):
-        report = volume_unpacker.unpack(io.BytesIO(tar))
+        report = volume_unpacker.unpack(io.BytesIO(tar), listing := top.with_name("listing"))
         if report["namespaces"]:
-            volume_unpacker.set_attributes()
+            volume_unpacker.set_attributes(listing)
     return report
 
 
@@ -81,6 +81,7 @@ def test_what_is_unpacked_packs_to_the_same_tar(tmp_path, seed):
     (original := tmp_path / "original").mkdir()
     with chdir(original):
         fill(random.Random(seed))
+        os.mkfifo("pipe")
         for _ in range(25):  # Longer than the kernel's limit on a path.
             Path("d" * 200).mkdir()
             os.chdir("d" * 200)
@@ -89,7 +90,7 @@ def test_what_is_unpacked_packs_to_the_same_tar(tmp_path, seed):
     report = unpack(tar := packed(original), tmp_path / "copy")
     assert packed(tmp_path / "copy/data") == tar
     assert report == {
-        "has_devices": False,
+        "has_devices_or_pipes": True,
         "highest_id": max(os.getuid(), os.getgid()),
         "namespaces": ["user"],
     }

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from space.control.keyring import Keyring
-from space.guest.fs.members import ATTRIBUTE
+from space.guest.fs.members import ATTRIBUTE, SOCKET
 from space.images import volumes
 from space.images.ext4 import make_ext4
 from space.linux import libc, loop, mounts
@@ -177,6 +177,33 @@ def test_what_only_a_virtual_machine_can_hold_reaches_no_disk_that_the_host_moun
         await node.save(member("file", uid=7, gid=8, mode=0o6755, pax_headers=attributes), special)
         found = await node.look(await node.new_disk(), described)
         assert found == (7, 0o6755, {"trusted.note": b"x", "user.note": b"y"})
+        assert not await node.look(await node.new_disk(overlay.DISK), lambda data: data.exists())
+
+    run(test)
+
+
+def test_gvisor_gets_an_image_with_a_socket_but_not_one_with_a_pipe(run):
+    async def test(node):
+        for headers, is_shared in (({SOCKET: "1"}, True), ({}, False)):
+            await node.save(member("special", type=tarfile.FIFOTYPE, pax_headers=headers))
+            assert await node.look(await node.new_disk(overlay.DISK), lambda data: data.exists()) == is_shared
+
+    run(test)
+
+
+def test_a_volume_that_its_files_fill_is_read_whole(run):
+    """Equal attributes share one block of the filesystem, but their list would take 9 MB."""
+
+    async def test(node):
+        note = {f"{ATTRIBUTE}user.note": "\1" * 3000}
+        noted = [member(f"noted{number}", pax_headers=note) for number in range(500)]
+        await node.save(*noted, member("large", b"x" * 20 * MIB))
+        found = await node.look(
+            await node.new_disk(),
+            lambda data: (os.getxattr(data / "noted499", "user.note"), (data / "large").stat().st_size),
+        )
+        assert found == (b"\1" * 3000, 20 * MIB)
+        # Debian's gVisor needs the list, so its agent fills the working copy itself.
         assert not await node.look(await node.new_disk(overlay.DISK), lambda data: data.exists())
 
     run(test)

@@ -8,6 +8,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import stat
 import sys
 import tarfile
@@ -47,31 +48,35 @@ class _Cursor:
         return Path(last)
 
 
-def unpack(stream: io.BufferedIOBase) -> Report:
-    """Creates the files in the working directory, and lists their attributes for `set_attributes`."""
-    cursor, listing = _Cursor(), Path(members.ATTRIBUTE_LIST)
-    has_devices, highest_id, namespaces = False, 0, set[str]()
+def unpack(stream: io.BufferedIOBase, listing: Path) -> Report:
+    """Creates the files in the working directory, and lists their attributes for `set_attributes`.
+
+    `listing` is on another filesystem, since the files may fill this one.
+    """
+    cursor, has_devices_or_pipes, highest_id, namespaces = _Cursor(), False, 0, set[str]()
     Path(_DATA).mkdir()
-    with listing.open("x") as lines:
+    with listing.open("w") as lines:
         for archive, member in members.read(stream):
             if member.islnk():
                 _link(cursor, member)
             elif member.isreg() or member.isdir() or member.issym() or member.isdev():
                 _create(archive, member, cursor.reach(member.name))
-                has_devices |= member.ischr() or member.isblk()
+                has_devices_or_pipes |= member.isdev() and members.SOCKET not in member.pax_headers
                 highest_id = max(highest_id, member.uid, member.gid)
                 namespaces |= _list_attributes(member, lines)
     cursor.reach(".")
-    if not namespaces:
-        listing.unlink()
     Path(_FILLED).touch()
-    return {"has_devices": has_devices, "highest_id": highest_id, "namespaces": sorted(namespaces)}
+    return {
+        "has_devices_or_pipes": has_devices_or_pipes,
+        "highest_id": highest_id,
+        "namespaces": sorted(namespaces),
+    }
 
 
-def set_attributes() -> Report:
+def set_attributes(listing: Path) -> Report:
     """Like the agent, it leaves out an attribute that the filesystem does not take."""
     cursor = _Cursor()
-    with Path(members.ATTRIBUTE_LIST).open() as lines:
+    with listing.open() as lines:
         for name, values in map(json.loads, lines):
             path = cursor.reach(name)
             for key, value in values.items():
@@ -81,7 +86,18 @@ def set_attributes() -> Report:
                     if error.errno in (errno.ENOSPC, errno.EIO, errno.EROFS):
                         raise
     cursor.reach(".")
-    return {}
+    return {"lacks_attribute_list": not _copy_if_room(listing, Path(members.ATTRIBUTE_LIST))}
+
+
+def _copy_if_room(source: Path, target: Path) -> bool:
+    try:
+        shutil.copyfile(source, target)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        target.unlink(missing_ok=True)
+        return False
+    return True
 
 
 def _create(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
@@ -122,10 +138,13 @@ def _list_attributes(member: tarfile.TarInfo, lines: TextIO) -> set[str]:
 
 
 def main() -> None:
-    step, top = sys.argv[1:]
+    step, top, listing = sys.argv[1], sys.argv[2], Path(sys.argv[3])
     os.chdir(top)
     try:
-        report = unpack(io.BufferedReader(io.FileIO(0))) if step == "unpack" else set_attributes()
+        if step == "unpack":
+            report = unpack(io.BufferedReader(io.FileIO(0)), listing)
+        else:
+            report = set_attributes(listing)
     except OSError as error:
         report = {"error": error.strerror, "errno": error.errno}
     except (*members.ERRORS, MemoryError, RecursionError) as error:

@@ -5,10 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -31,11 +32,13 @@ _FOR_NAMESPACE = {"trusted": ("sys_admin",), "security": ("sys_admin", "setfcap"
 
 @dataclass(frozen=True)
 class Report:
-    has_devices: bool = False
+    has_devices_or_pipes: bool = False
     highest_id: int = 0
     """Of the users and groups that own its files."""
     namespaces: tuple[str, ...] = ()
     """Of its extended attributes."""
+    lacks_attribute_list: bool = False
+    """Whether its files left no room for `members.ATTRIBUTE_LIST`."""
     error: str | None = None
     errno: int | None = None
 
@@ -47,11 +50,11 @@ def unpack(name: str, tar: Path, tree: Path, timeout_s: float, check: Callable[[
     """
     deadline = time.monotonic() + timeout_s
 
-    def run(step: str, capabilities: Iterable[str], stdin: Path) -> Report:
+    def run(step: str, capabilities: Iterable[str], stdin: Path, listing: Path) -> Report:
         with (
             stdin.open("rb") as source,
             subprocess.Popen(
-                _command(step, tree, capabilities),
+                _command(step, tree, listing, capabilities),
                 stdin=source,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -69,16 +72,18 @@ def unpack(name: str, tar: Path, tree: Path, timeout_s: float, check: Callable[[
                     os.killpg(process.pid, signal.SIGKILL)
         raise FailedPrecondition(f"unpacking volume {name} took longer than the limit of {timeout_s:g} s")
 
-    report = run("unpack", _FOR_FILES, tar)
-    if report.namespaces:
+    with tempfile.NamedTemporaryFile(dir=tar.parent) as listing:
+        report = run("unpack", _FOR_FILES, tar, Path(listing.name))
+        if not report.namespaces:
+            return report
         needed = (each for namespace in report.namespaces for each in _FOR_NAMESPACE.get(namespace, ()))
-        run("set_attributes", [*_FOR_ATTRIBUTES, *needed], Path(os.devnull))
-    return report
+        second = run("set_attributes", [*_FOR_ATTRIBUTES, *needed], Path(os.devnull), Path(listing.name))
+    return replace(report, lacks_attribute_list=second.lacks_attribute_list)
 
 
-def _command(step: str, tree: Path, capabilities: Iterable[str]) -> list[str | Path]:
+def _command(step: str, tree: Path, listing: Path, capabilities: Iterable[str]) -> list[str | Path]:
     jail = Jail().host_programs().host_python().own_processes()
-    jail.options("--unshare-net", "--die-with-parent").write(tree, "/tree")
+    jail.options("--unshare-net", "--die-with-parent").write(tree, "/tree").write(listing, "/listing")
     jail.read(Path(volume_unpacker.__file__), "/code/volume_unpacker.py")
     jail.read(Path(members.__file__), "/code/space/guest/fs/members.py")
     # It stays root, which gets its bounding set and nothing else.
@@ -86,7 +91,7 @@ def _command(step: str, tree: Path, capabilities: Iterable[str]) -> list[str | P
     privileges = ["/usr/bin/setpriv", "--inh-caps=-all", f"--bounding-set={bounds}", "--no-new-privs", "--"]
     limits = ["prlimit", f"--as={_MAX_MEMORY_BYTES}", "--core=0", "--"]
     python = [str(Path(sys.executable).resolve()), "-I", "-S", "-B", "-Xutf8", "-c", _START]
-    return jail.command([*limits, *privileges, *python, step, "/tree"])
+    return jail.command([*limits, *privileges, *python, step, "/tree", "/listing"])
 
 
 def _checked_report(name: str, output: bytes, log: bytes) -> Report:

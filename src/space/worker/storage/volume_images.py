@@ -26,7 +26,7 @@ _IMAGE, _RECORD = "image", "volume.json"
 class _Record:
     version: Literal[1]
     suits_overlay: bool
-    """Whether it has only what a guest with an overlay could have made: no device, and its own ids."""
+    """Whether a guest with an overlay can use all of it. gVisor opens only the pipes that it has made."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class VolumeImage:
     def clone_into(self, disk: Path) -> None:
         """Replaces an empty working copy in a machine's disk, before the machine starts. It blocks."""
         if disk.name == overlay.DISK and not self._record.suits_overlay:
-            return  # The agent then tries to fill it, and reports what the runtime cannot hold.
+            return  # The agent then fills it, or reports what the runtime cannot hold.
         files.clone_into(self._fd, disk, self._offset_mib * MIB)
         with suppress(FileNotFoundError):  # It has been replaced by a later save, or deleted.
             disk.with_name(f"volume-at-{self._offset_mib}").hardlink_to(self._directory / _RECORD)
@@ -72,7 +72,9 @@ async def make(directory: Path, size_mib: int, fill: Callable[[Path], volumes.Re
 
     def fill_and_record(top: Path) -> None:
         report = fill(top)
-        suits_overlay = not report.has_devices and report.highest_id < overlay.GUEST_IDS
+        suits_overlay = report.highest_id < overlay.GUEST_IDS and not (
+            report.has_devices_or_pipes or report.lacks_attribute_list
+        )
         files.write_record(made / _RECORD, _Record(1, suits_overlay), durable=False)
 
     await asyncio.to_thread(make_ext4, empty, made / _IMAGE, size_mib)
