@@ -19,6 +19,7 @@ DATA = random.Random(0).randbytes(3 << 20)
 ODD = "a 'b'\n\"c\" $d é"
 CARELESS = (
     "Host *\n  ForwardAgent yes\n  IdentityAgent SSH_AUTH_SOCK\n  StrictHostKeyChecking yes\n  User me\n"
+    "  SendEnv LANG LC_* NOT_SET\n  SetEnv TERM=vt100\n"
 )
 
 
@@ -62,8 +63,13 @@ def test_scp_sftp_and_rsync_copy_files(client, box):
     (source / "da ta").write_bytes(DATA)
     client.run("rsync", "-az", "project/", f"{box.id}.sandbox:synced")
     client.run("sftp", "-b", "-", f"{box.id}.sandbox", typed=b"rename 'synced/da ta' synced/moved\n")
-    client.run("scp", f"{box.id}.sandbox:synced/moved", "back")
+    client.run("scp", f"{box.id}.sandbox:~root/synced/moved", "back")
     assert (client.home / "back").read_bytes() == box.files.read("synced/moved") == DATA
+
+
+def test_a_user_without_a_home_starts_in_the_working_directory(client, box):
+    shown = client.run("ssh", "nobody@SSH.box.sandbox", "pwd").stdout.decode()
+    assert shown == box.run("pwd", user="nobody").stdout
 
 
 def test_an_editor_gets_a_shell_on_its_input_and_forwards_but_no_agent(client, box, monkeypatch):
@@ -83,12 +89,21 @@ def test_an_editor_gets_a_shell_on_its_input_and_forwards_but_no_agent(client, b
         assert not select.select([agent], [], [], 0)[0]
 
 
-def test_a_forward_for_every_host_is_refused(shared_server, box, tmp_path):
-    client = OpenSsh(shared_server, tmp_path, "Host *\n  RemoteForward /tmp/gpg /run/user/gpg\n")
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("RemoteForward /tmp/gpg /run/user/gpg", b"sets RemoteForward for every sandbox"),
+        ("SendEnv MY_* LANG\nSetEnv TERM=vt100 OTHER=hunter2", b"gives every sandbox MY_TOKEN, OTHER"),
+    ],
+    ids=["forward", "variables"],
+)
+def test_what_every_host_is_given_is_refused(shared_server, box, tmp_path, settings, cause):
+    client = OpenSsh(shared_server, tmp_path, f"Host *\n{settings}\n")
+    client.env["MY_TOKEN"] = "hunter2"
     client.space("ssh-config", "--install", check=False)
     refused = client.run("ssh", "SSH.box.sandbox", "true", check=False)
-    assert refused.returncode == 255
-    assert b"sets RemoteForward for every sandbox" in refused.stderr
+    assert (refused.returncode, b"hunter2" in refused.stderr) == (255, False)
+    assert cause in refused.stderr
 
 
 @pytest.mark.parametrize(("user", "is_matched"), [("plain", True), ("a'b", False), ("a\\b", False)])
@@ -122,17 +137,18 @@ def test_a_connection_outlasts_a_fork_and_a_suspend_and_stays_with_its_sandbox(c
 
 @pytest.mark.exhaustive
 def test_an_image_needs_no_shell_library_or_user(client, server, tmp_path):
-    config = {"User": "4321", "WorkingDir": "/a b:c", "Env": ["LD_PRELOAD=/absent.so", "log.level=1"]}
-    root = layer(member("a b:c/", mode=0o777))
+    env = ["HOME=/a b:c", "LD_PRELOAD=/absent.so", "log.level=1"]
+    config = {"User": "4321", "WorkingDir": "/work", "Env": env}
+    root = layer(member("a b:c/", mode=0o777), member("work/", mode=0o777))
     load(server, tmp_path, "bare-ssh", oci_archive([root], {"config": config}))
     bare = server.client.create("bare-ssh")
     host = f"{bare.id}.sandbox"
     assert client.run("ssh", host, "id -u; pwd").stdout == b"4321\n/a b:c\n"
     assert b"[/dev/pts/" in client.run("ssh", "-tt", host, "echo [$SSH_TTY]").stdout
     (source := tmp_path / "source").write_bytes(DATA)
-    for name, *command in (("new", "scp"), ("old", "scp", "-O"), ("synced", "rsync", "-a")):
+    for name, *command in (("~/new", "scp"), ("old", "scp", "-O"), ("synced", "rsync", "-a")):
         done = client.run(*command, source, f"{host}:{name}")
-        assert bare.files.read(f"/a b:c/{name}") == DATA, done
+        assert bare.files.read(f"/a b:c/{name.removeprefix('~/')}") == DATA, done
     bare.delete()
     server.client.templates.delete("bare-ssh")
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import stat
 
 import pytest
@@ -47,6 +48,30 @@ def test_a_first_configuration_is_private_and_one_in_utf16_is_left_alone(tmp_pat
     with pytest.raises(HostError, match="UTF-16"):
         ssh_config.install("sandbox", "")
     assert config.read_text("utf-16") == "Port 1"
+
+
+@pytest.mark.parametrize("cause", ["read-only", "hard links"])
+def test_a_file_that_a_rename_would_harm_is_left_for_the_user_to_edit(tmp_path, cause):
+    (config := tmp_path / ".ssh/config").parent.mkdir()
+    config.write_bytes(b"Port 1\n")
+    if cause == "read-only":
+        config.chmod(0o400)
+    else:
+        (tmp_path / "dotfile").hardlink_to(config)
+    with pytest.raises(HostError, match=cause):
+        ssh_config.install("sandbox", "")
+    assert config.read_bytes() == b"Port 1\n"
+    config.chmod(0o600)
+    config.write_bytes(INCLUDE + b"\nPort 1\n")
+    config.chmod(0o400)
+    assert ssh_config.install("sandbox", "new").read_text() == "new"
+
+
+def test_root_writes_nothing_in_another_users_home(requires_root, tmp_path):
+    os.chown(tmp_path, 4321, 4321)
+    with pytest.raises(HostError, match="another user's home"):
+        ssh_config.install("sandbox", "")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def proxy(
         raise typer.BadParameter(f"write it as NAME.{DEFAULT_SUFFIX}", param_hint="HOST")
     user = None if login == DEFAULT_LOGIN else _checked(login)
     if check_config:
-        ssh_config.refuse_inherited_forwards(suffix)
+        ssh_config.refuse_inherited_settings(suffix)
     relay(id_of(named), login, user)
 
 

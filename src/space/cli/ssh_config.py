@@ -1,16 +1,22 @@
 """The entry in OpenSSH's configuration that leads `NAME.sandbox` to a sandbox."""
 
 import codecs
+import errno
 import os
+import re
 import shlex
+import shutil
+import stat
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from space.client import saved_logins
 from space.model.errors import FailedPrecondition, HostError
+from space.model.text import printable
 
 DEFAULT_SUFFIX = "sandbox"
 DEFAULT_LOGIN = "space-default"
@@ -20,6 +26,10 @@ PROXY_COMMAND = "ssh-proxy"
 _INCLUDE = b"Include space.d/*.conf"
 # Before 9.6, ssh gives a shell any user and host that a git submodule names. These could end a quote.
 _NO_ESCAPES = r"!*'*,!*\*"
+# They describe the locale and the terminal. Most systems send some of them to every host.
+_HARMLESS_VARIABLES = re.compile(
+    r"LANG|LANGUAGE|LC_\w+|XMODIFIERS|TZ|TERM|TERM_PROGRAM\w*|COLORTERM|NO_COLOR"
+)
 _SETTINGS = f"""\
 User {DEFAULT_LOGIN}
 # The API authenticates both ends, so there are no keys.
@@ -70,8 +80,14 @@ def server_options() -> list[str] | None:
 def install(suffix: str, text: str) -> Path:
     """Saves the entry in a file of its own, and includes that first, since ssh takes the first value."""
     directory = Path.home() / ".ssh"
+    if os.name != "nt" and os.geteuid() == 0 and directory.parent.stat().st_uid != 0:
+        raise HostError(
+            f"{directory.parent} is another user's home, where root's files would shut that user out of ssh",
+            hint="Run it without sudo.",
+        )
     for each in (directory, directory / "space.d"):
-        each.mkdir(mode=0o700, exist_ok=True)
+        # On Windows, 0o700 gives an access list for which ssh refuses to read its configuration at all.
+        each.mkdir(mode=0o777 if os.name == "nt" else 0o700, exist_ok=True)
     _replace(path := directory / "space.d" / f"{suffix}.conf", os.fsencode(text))
     config, old = (directory / "config").resolve(), b""
     with suppress(FileNotFoundError):
@@ -83,30 +99,64 @@ def install(suffix: str, text: str) -> Path:
     ending = b"\r\n" if b"\r\n" in old else b"\n"
     new = b"".join([bom, _INCLUDE, ending, *(line for line in lines if line.rstrip() != _INCLUDE)])
     if new != old:
-        _replace(config, new)
+        try:
+            _require_replaceable(config)
+            _replace(config, new)
+        except OSError as error:
+            raise HostError(
+                f"{config} was left as it is: {error.strerror}",
+                hint=f"Add this as its first line: {_INCLUDE.decode()}",
+            ) from None
     return path
 
 
-def refuse_inherited_forwards(suffix: str) -> None:
-    """A `RemoteForward` adds up over all the entries that match, so ours cannot turn one for `*` off."""
+def refuse_inherited_settings(suffix: str) -> None:
+    """`RemoteForward` and `SendEnv` add up over all the entries that match, so ours cannot turn them off."""
     probe = ["ssh", "-G", f"space-probe.{suffix}"]
     shown = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
-    settings = dict(line.partition(" ")[::2] for line in os.fsdecode(shown).splitlines())
-    if PROXY_COMMAND not in settings.get("proxycommand", ""):  # The entry is in a file given with -F.
+    settings = [line.partition(" ")[::2] for line in os.fsdecode(shown).splitlines()]
+
+    def values(name: str) -> list[str]:
+        return [value for key, value in settings if key == name.lower()]
+
+    if PROXY_COMMAND not in "".join(values("ProxyCommand")):  # The entry is in a file given with -F.
         return
+    hint = f"Add !*.{suffix} to that Host line."
     for name in ("RemoteForward", "ForwardAgent", "ForwardX11"):
-        if settings.get(name.lower(), "no") != "no":
+        if set(values(name)) - {"no"}:
             raise FailedPrecondition(
                 f"your ssh configuration sets {name} for every sandbox, which lets them into this machine",
-                hint=f"Add !*.{suffix} to that Host line.",
+                hint=hint,
             )
+    # ssh has passed its own variables on to this process.
+    sent = {name for pattern in values("SendEnv") for name in os.environ if fnmatchcase(name, pattern)}
+    sent |= {value.partition("=")[0] for value in values("SetEnv")}
+    if private := sorted(name for name in sent if not _HARMLESS_VARIABLES.fullmatch(name)):
+        names = printable(", ".join(private))
+        raise FailedPrecondition(
+            f"SendEnv or SetEnv in your ssh configuration gives every sandbox {names}", hint=hint
+        )
+
+
+def _require_replaceable(path: Path) -> None:
+    """A rename would override a read-only mode, and detach the file from its other names."""
+    with suppress(FileNotFoundError):
+        if not (status := path.stat()).st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
+            raise OSError(errno.EACCES, "it is read-only")
+        if status.st_nlink > 1:
+            raise OSError(errno.EMLINK, "it has other hard links")
 
 
 def _replace(path: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with (new := Path(scratch, path.name)).open("wb") as file:
+    """It uses no temporary directory, whose access list on Windows would be that of 0o700."""
+    fd, name = tempfile.mkstemp(dir=path.parent, prefix=".space-")
+    try:
+        with os.fdopen(fd, "wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
-        new.chmod(path.stat().st_mode if path.exists() else 0o600)
-        new.replace(path)
+            os.fsync(fd)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, name)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -41,8 +41,12 @@ def expand_home(path: str, home: str, etc: Path = Path("/etc")) -> str:
     first, slash, rest = path.partition("/")
     if not first.startswith("~"):
         return path
-    homes = {f"~{row[0]}": row[5] or "/" for row in reversed(_rows(etc / "passwd", columns=7))} | {"~": home}
-    return (homes[first].rstrip("/") + slash + rest or "/") if first in homes else path
+    found = (homes_by_name(etc) | {"": home}).get(first[1:])
+    return path if found is None else found.rstrip("/") + slash + rest or "/"
+
+
+def homes_by_name(etc: Path = Path("/etc")) -> dict[str, str]:
+    return {row[0]: row[5] or "/" for row in reversed(_rows(etc / "passwd", columns=7))}
 
 
 def names_by_id(table: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from space.guest.accounts import names_by_id
+from space.guest.accounts import homes_by_name, names_by_id
 from space.guest.ssh import ROOT, STATE_VARIABLE, account_variables
 
 # As root, sshd insists on both for its unprivileged half.
@@ -38,7 +38,11 @@ ClientAliveCountMax 4
 
 def passwd_text(login: str, uid: int, gid: int, home: str, users: dict[str, str]) -> str:
     """The image's own users come first, so that a listing shows their names and not the login's."""
-    others = [f"{name}:*:{number}:{number}::/:/bin/false" for number, name in _usable(users, login, "sshd")]
+    homes = homes_by_name()
+    others = [
+        f"{name}:*:{number}:{number}::{homes.get(name, '/')}:/bin/false"
+        for number, name in _usable(users, login, "sshd")
+    ]
     return "\n".join([*others, f"{login}::{uid}:{gid}::{home}:{ROOT}/shell", _PRIVSEP_ACCOUNT, ""])
 
 
@@ -58,6 +62,13 @@ def _usable(names: dict[str, str], *left_out: str) -> list[tuple[int, str]]:
     ]
 
 
+def _start_directory(environ: bytes) -> Path:
+    """The home, since scp sends `~/x` as `x`. A user who cannot enter it gets the working directory."""
+    homes = (entry.removeprefix(b"HOME=") for entry in environ.split(b"\0") if entry.startswith(b"HOME=/"))
+    home = os.fsdecode(next(homes, b""))
+    return Path(home) if home and os.access(f"{home}/.", os.X_OK) else Path.cwd()
+
+
 def _run(state: Path, program: str, *arguments: str) -> int:
     env = account_variables(str(state))
     pid = os.posix_spawn(f"{ROOT}/{program}", [program, *arguments], env)
@@ -66,9 +77,9 @@ def _run(state: Path, program: str, *arguments: str) -> int:
 
 def _serve(state: Path, login: str) -> int:
     # The script that starts this has the command's variables. It passes none on, since they could break it.
-    (state / "environ").write_bytes(Path(f"/proc/{os.getppid()}/environ").read_bytes())
+    (state / "environ").write_bytes(environ := Path(f"/proc/{os.getppid()}/environ").read_bytes())
     # sshd starts each session in the home. By way of a link, its path needs no quoting.
-    (home := state / "cwd").symlink_to(Path.cwd())
+    (home := state / "home").symlink_to(_start_directory(environ))
     uid, gid = os.getuid(), os.getgid()
     (state / "passwd").write_text(passwd_text(login, uid, gid, str(home), names_by_id("passwd")))
     (state / "group").write_text(group_text(login, os.getgroups(), names_by_id("group")))
