@@ -146,6 +146,12 @@ def test_the_history_is_there_in_every_state_and_a_look_wakes_nothing(server, st
     eventually(has_woken, "a wait to wake the sandbox")
     assert ended.output().stdout == NUMBERS
 
+    box.pause()  # As if its save had missed a command.
+    server.sql("DELETE FROM saved_commands WHERE process_id = $1 AND sandbox_id = $2", running.id, box.id)
+    with pytest.raises(Conflict, match="saved history has no command"):
+        running.poll()
+    eventually(has_woken, "a wait to wake the sandbox again")
+
     box.stop()
     assert states(box) == [("lost", True, False), ("exited", True, False)]
     assert box.history(running=True) == []
@@ -156,7 +162,7 @@ def test_the_history_is_there_in_every_state_and_a_look_wakes_nothing(server, st
     if starts_again:
         box.run("true")
         assert states(box) == [("exited", False, False), ("lost", True, False), ("exited", True, False)]
-        box.pause()
+        box.suspend()
         assert states(box) == [("exited", True, False), ("lost", True, False), ("exited", True, False)]
     box.delete()
     assert server.sql("SELECT FROM saved_commands WHERE sandbox_id = $1", box.id) == []

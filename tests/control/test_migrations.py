@@ -10,6 +10,7 @@ from space import credential, policy
 from space.control.db.database import Database
 from space.control.db.schema import MIGRATIONS_DIR, migrate
 from space.model.egress.policy import Policy
+from space.model.errors import HostError
 from space.model.idle import IdleAction, IdlePolicy
 from space.model.ids import uuid7
 from tests.harness.postgres import external_database
@@ -185,10 +186,11 @@ def test_a_secret_is_bound_to_the_hosts_that_policies_already_send_it_to(upgrade
     assert list(inline) == ["a header's"]
 
 
-def test_no_two_migrations_share_a_number():
-    """One of them would never run."""
-    numbers = [path.name.partition("_")[0] for path in MIGRATIONS_DIR.glob("*.sql")]
-    assert len(set(numbers)) == len(numbers)
+def test_two_migrations_with_one_number_are_refused(tmp_path):
+    for name in ("0001_a.sql", "0002_b.sql", "0002_c.sql"):
+        (tmp_path / name).touch()
+    with pytest.raises(HostError, match=r"0002_b\.sql and 0002_c\.sql have the same number"):
+        asyncio.run(migrate(None, tmp_path))
 
 
 def test_usage_is_counted_from_the_rows_that_are_there(upgraded):

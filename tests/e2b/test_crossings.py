@@ -1,5 +1,7 @@
 """Where requests meet each other, or the native API."""
 
+import json
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from uuid import UUID
@@ -41,6 +43,26 @@ def test_a_native_fork_has_no_public_port_and_no_deadline(server):
     ours, its = (server.http.get(f"/v1/sandboxes/{each.id}").json() for each in (box.native, child))
     assert ours["expires_at"] < its["expires_at"]
     assert its["idle_action"] == "suspend"
+
+
+def test_the_saved_history_has_e2bs_commands_and_a_shells_calls_but_no_variables(server):
+    box = Box(server)
+    process = {"cmd": "/bin/bash", "args": ["-l", "-c", "echo e2b; exit 3"], "envs": {"TOKEN": "hunter2"}}
+    message = json.dumps({"process": process, "stdin": False}).encode()
+    headers = box.headers | {"Content-Type": "application/connect+json"}
+    frame = struct.pack(">BI", 0, len(message)) + message
+    box.http.post("/process.Process/Start", headers=headers, content=frame).raise_for_status()
+    shell = box.native.open_shell()
+    shell.run(r"mkdir $'/tmp/\xff' && cd $'/tmp/\xff'; sleep 600 >/dev/null 2>&1 &")
+    shell.run("echo shell")
+    [left] = box.native.background_processes()
+
+    box.native.suspend()
+    second, first, of_e2b = listed = box.native.history()
+    assert (of_e2b.exit_code, of_e2b.user, of_e2b.command[-1]) == (3, "user", "echo e2b; exit 3")
+    assert (second.command[-1], second.cwd, left.origin_id) == ("echo shell", "/tmp/\ufffd", first.id)
+    assert [box.native.process(each.id).output().stdout for each in listed] == ["shell\n", "", "e2b\n"]
+    assert "hunter2" not in server.http.get(f"/v1/sandboxes/{box.native_id}/commands").text
 
 
 def test_only_the_pause_that_asked_for_it_loses_memory(server):

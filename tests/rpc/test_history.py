@@ -48,9 +48,9 @@ def listed(*frames):
 
     with theirs:
         theirs.sendall(b"".join(frames) + encode_message(OK))
-        return asyncio.run(
-            HistoryClient(AgentClient(connect)).list_commands(HistoryQuery(2), with_tails=True)
-        )
+        client, reports = HistoryClient(AgentClient(connect)), {}
+        assert asyncio.run(client.collect(HistoryQuery(2), reports, 10**6, with_tails=True))
+    return list(reports.values())
 
 
 def test_each_command_gets_the_output_that_came_before_it():
@@ -68,6 +68,7 @@ BROKEN = {
     "too many pieces": [*map(piece, range(MAX_TAIL_PIECES + 1)), entry()],
     "pieces out of order": [piece(5), piece(5), entry()],
     "output past its end": [piece(5), entry(output_bytes=5)],
+    "an empty piece": [piece(0, b""), entry()],
     "output of no command": [piece(0)],
 }
 

@@ -32,7 +32,7 @@ def info(sandbox: One, as_json: options.Json = False) -> None:
     with open_http() as http:
         body = finish(http.call("GET", path_of(sandbox_id)))
         found = asdict(SandboxInfo.from_json(body)) | {name: body[name] for name in _FROM_THE_API}
-        found |= _network(http, sandbox_id) | _counts(http, sandbox_id)
+        found |= _network(http, sandbox_id) | _counts(http, sandbox_id, body["conditions"])
     if as_json:
         print_json(found)
     else:
@@ -48,12 +48,14 @@ def _network(http: Http, sandbox_id: str) -> dict[str, Any]:
     return {"network_policy": policy, "ports": shown}
 
 
-def _counts(http: Http, sandbox_id: str) -> dict[str, int | None]:
+def _counts(http: Http, sandbox_id: str, conditions: list[dict[str, Any]]) -> dict[str, int | None]:
     """A count is None if the key may not see it, or the guest cannot tell it."""
     running = background = None
-    with suppress(SpaceError):
-        running = len(finish(history.list_commands(http, sandbox_id, running=True)))
-        background = len(finish(history.list_background(http, sandbox_id, wake=False)))
+    # On a host that is short of memory, the question would wait for the guest, or wake it.
+    if not any(each["condition_type"] == "memory_pressure" for each in conditions):
+        with suppress(SpaceError):
+            running = len(finish(history.list_commands(http, sandbox_id, running=True)))
+            background = len(finish(history.list_background(http, sandbox_id, wake=False)))
     return {"running_commands": running, "background_processes": background}
 
 

@@ -19,7 +19,7 @@ from space.client.history import MAX_WAIT_S, CommandInfo, OutputPage, command_li
 from space.client.http import MAX_OUTAGE_S, Http
 from space.client.sandboxes import path_of
 from space.client.transport import finish
-from space.model.errors import Conflict, NotFound, ServiceUnavailable
+from space.model.errors import NOT_SAVED, Conflict, NotFound, ServiceUnavailable
 from space.model.limits import MIB
 from space.model.text import printable
 
@@ -28,6 +28,8 @@ T = TypeVar("T")
 app = typer.Typer()
 
 _LIST_EVERY_S = 0.5
+# A list is not of one moment: a command may end after its entry was made, and before a later entry's.
+_LIST_OVERLAP = timedelta(seconds=5)
 _ENDED_STATES = ("stopped", "failed")
 _RESET_COLOURS = "\x1b[0m"
 
@@ -148,7 +150,7 @@ class _Reader:
             except NotFound:  # It has just left the history.
                 continue
         times = [each.ended_at or each.started_at for each in listed]
-        latest = min(max(times), datetime.now(UTC)) if times else None
+        latest = min(max(times), datetime.now(UTC)) - _LIST_OVERLAP if times else None
         return max(filter(None, (latest, since)), default=None)
 
     def _print_change(self, command: CommandInfo, is_first: bool) -> None:
@@ -157,7 +159,9 @@ class _Reader:
             self._print_heading(command)
         if progress.offset < command.output_bytes:
             self._print_heading(command)
-        progress.offset = self._print_output(command, min(progress.offset, command.output_bytes))
+        if not command.saved_at:  # A rollback can shorten the output. A saved copy may only be behind.
+            progress.offset = min(progress.offset, command.output_bytes)
+        progress.offset = self._print_output(command, progress.offset)
         if command.state != "running" and progress.outcome != outcome(command):
             progress.outcome = outcome(command)
             time_taken = f" after {elapsed(command)}" if command.ended_at else ""
@@ -230,8 +234,9 @@ class _Reader:
         while True:
             try:
                 return finish(request())
-            except (ServiceUnavailable, Conflict):
-                deadline = deadline or time.monotonic() + MAX_OUTAGE_S
+            except (ServiceUnavailable, Conflict) as error:
+                if not deadline or error.details.get("reason") == NOT_SAVED:  # Then it waits for a wake.
+                    deadline = time.monotonic() + MAX_OUTAGE_S
                 if not self.follows or time.monotonic() > deadline:
                     raise
                 time.sleep(_LIST_EVERY_S)

@@ -21,6 +21,7 @@ from space.client.transport import finish
 from space.client.urls import quoted
 from space.model.durations import parse_duration
 from space.model.errors import (
+    NOT_SAVED,
     Conflict,
     InvalidRequest,
     NotFound,
@@ -145,12 +146,18 @@ class AsyncProcess:
                 if time.monotonic() > min(deadline, outage_ends_at):
                     raise
                 continue
-            if _exit_code_of(info) is not None:
+            except Conflict as error:
+                if error.details.get("reason") != NOT_SAVED:
+                    raise
+                info = None
+                await self._http.transport.sleep(min(wait_s, 1))
+            if info and _exit_code_of(info) is not None:
                 return
+            is_asleep = not info or info.saved_at
             if time.monotonic() >= deadline:
-                why = "its sandbox is not running" if info.saved_at else "it is still running"
+                why = "its sandbox is not running" if is_asleep else "it is still running"
                 raise WaitTimedOut(f"the wait for the command timed out after {timeout_s:g} s; {why}")
-            if may_wake and info.saved_at:
+            if may_wake and is_asleep:
                 # As an attach would, this wakes the sandbox if its policy allows.
                 with suppress(Conflict, ServiceUnavailable):
                     await self._http.call("GET", self._path)

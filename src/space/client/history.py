@@ -12,6 +12,9 @@ from space.client.sandboxes import all_pages, path_of
 
 MAX_WAIT_S = 30
 """For one request, well within the time after which a silent server counts as lost."""
+# Well above what an honest guest has. A hostile one could send pages without end.
+_MAX_COMMANDS = 5000
+_MAX_BACKGROUND = 50_000
 _THROUGH_BUSYBOX = ["/.space/bin/busybox", "sh", "-c"]
 
 
@@ -91,6 +94,7 @@ async def list_commands(
 ) -> list[CommandInfo]:
     query = [("state", "running")] if running else []
     query += [("since", since.astimezone().isoformat())] if since else []
+    limit = _MAX_COMMANDS if limit is None else limit
     listed = await all_pages(http, f"{path_of(sandbox_id)}/commands", query, limit)
     return list(map(CommandInfo.from_json, listed))
 
@@ -114,7 +118,7 @@ async def read_output(
 
 async def list_background(http: Http, sandbox_id: str, *, wake: bool) -> list[BackgroundProcess]:
     query = [] if wake else [("passive", "true")]
-    listed = await all_pages(http, f"{path_of(sandbox_id)}/background-processes", query)
+    listed = await all_pages(http, f"{path_of(sandbox_id)}/background-processes", query, _MAX_BACKGROUND)
     return [BackgroundProcess(**fields_of(BackgroundProcess, each)) for each in listed]
 
 

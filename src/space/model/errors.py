@@ -8,6 +8,8 @@ STOPPING = "stopping"
 """The `reason` of a start that a worker refuses because its host is being shut down."""
 QUEUED = "queued"
 """The `reason` of a call to a sandbox whose wake or start is still in the queue."""
+NOT_SAVED = "not_in_saved_history"
+"""The `reason` of a request for a command that a paused or suspended sandbox has not saved."""
 WAITING_FOR_ROOM = "waiting for room: "
 """How the message of an operation in the queue, and of its sandbox's condition, begins."""
 

@@ -89,6 +89,14 @@ MAX_UNWRITTEN_SESSIONS = 1000
 """Commands whose records are not durable yet, per API server. Beyond it, a command waits for the disk."""
 MAX_SAVED_COMMANDS = 1000
 """Commands in a sandbox's saved history. The newest are kept."""
+MAX_SAVED_HISTORY_BYTES = 8 * MIB
+"""A sandbox's saved history, in the database. The newest commands are kept."""
+MAX_OUTPUT_PER_SAVE_BYTES = 2 * MIB
+"""Output that one save adds to that history. The older commands are saved without theirs."""
+MAX_QUICK_HISTORY_SAVE_S = 1
+"""The wait for a guest's history before a pause or an eviction, or while the sandbox is slowed."""
+MAX_HISTORY_SAVE_S = 15
+"""The wait for a guest's history before a suspend, a stop or a rollback."""
 MAX_SOCKET_MESSAGE_BYTES = MIB
 """A WebSocket message to a session."""
 

@@ -77,8 +77,8 @@ class OutputPage(BaseModel):
 
     @classmethod
     def of(cls, record: CommandRecord, offset: int) -> Self:
-        pieces = record.output
-        end = pieces[-1].offset + len(pieces[-1].data) if pieces else record.entry.output_bytes
+        pieces, start = record.output, record.start_of(offset)
+        end = pieces[-1].offset + len(pieces[-1].data) if pieces else max(record.entry.output_bytes, start)
         return cls(
             command=CommandInfo.of(record),
             chunks=[
@@ -86,7 +86,7 @@ class OutputPage(BaseModel):
                 for stream, at, data in pieces
             ],
             next_offset=end,
-            truncated=sum(len(piece.data) for piece in pieces) < end - record.start_of(offset),
+            truncated=sum(len(piece.data) for piece in pieces) < end - start,
         )
 
 

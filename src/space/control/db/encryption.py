@@ -19,6 +19,7 @@ from space.control.records.encryption import (
 from space.model.errors import KeyMissing
 
 _ROWS_AT_A_TIME = 100
+_COMMAND_KEY = ("sandbox_id", "process_id")
 _OWNER_OF_SANDBOX = "(SELECT organization_id FROM sandboxes WHERE sandboxes.id = sandbox_id)"
 
 
@@ -32,6 +33,8 @@ class _Column:
     """The SQL for a row's organization."""
     condition: str = "true"
     """Selects the rows whose value must be encrypted."""
+    start: str | None = None
+    """A column with the value's first characters, which is much quicker to search."""
 
 
 _COLUMNS = (
@@ -39,8 +42,10 @@ _COLUMNS = (
     # A snapshot's env is an exact copy of its sandbox's.
     _Column(ENV, "snapshots", "env", ("id",), "organization_id", "env <> '{}'"),
     _Column(COMMAND, "sessions", "command", ("id",), _OWNER_OF_SANDBOX),
-    _Column(HISTORY, "saved_commands", "entry", ("sandbox_id", "process_id"), _OWNER_OF_SANDBOX),
-    _Column(COMMAND_OUTPUT, "saved_commands", "output", ("sandbox_id", "process_id"), _OWNER_OF_SANDBOX),
+    _Column(HISTORY, "saved_commands", "entry", _COMMAND_KEY, _OWNER_OF_SANDBOX, start="entry_start"),
+    _Column(
+        COMMAND_OUTPUT, "saved_commands", "output", _COMMAND_KEY, _OWNER_OF_SANDBOX, start="output_start"
+    ),
     _Column(
         BUILD_LOG,
         "build_logs",
@@ -78,9 +83,10 @@ async def _reencrypt_page(
     """Returns the primary key to continue after, if any, and how many values could not be decrypted."""
     keyring, cipher = keyring_of(connection), column.cipher
     key, given_key = ", ".join(column.primary_key), ", ".join(f"${name}" for name in column.primary_key)
+    text = column.start or f"{column.name} #>> '{{}}'"
     query = f"""
         SELECT {column.name}, {column.owner}, {key} FROM {column.table}
-        WHERE NOT starts_with({column.name} #>> '{{}}', $prefix) AND {column.condition}
+        WHERE NOT starts_with({text}, $prefix) AND {column.condition}
           AND {f"({key}) > ({given_key})" if after else "true"}
         ORDER BY {key} LIMIT {_ROWS_AT_A_TIME} FOR NO KEY UPDATE
     """

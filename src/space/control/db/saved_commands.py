@@ -22,13 +22,23 @@ async def last_saved_at(connection: Connection, sandbox_id: str) -> datetime | N
     return saved_at
 
 
+async def may_save(connection: Connection, sandbox: SandboxRecord) -> bool:
+    """Whether the sandbox is still at this generation. A later operation may have deleted it."""
+    query = "SELECT generation = $sandbox.generation FROM sandboxes WHERE id = $sandbox.id"
+    return await sql.fetch_bool(connection, query, sandbox=sandbox)
+
+
+async def close_all(connection: Connection, sandbox_id: str) -> None:
+    """Notes that none of the saved commands can go on."""
+    query = "UPDATE saved_commands SET is_open = false WHERE sandbox_id = $id AND is_open"
+    await sql.execute(connection, query, id=sandbox_id)
+
+
 async def save(
     connection: Connection, sandbox: SandboxRecord, reports: list[CommandReport], saved_at: datetime
 ) -> None:
-    """The reports must have every command whose output is not complete. Needs a transaction."""
+    """Adds or replaces these commands, and drops the oldest beyond the limits. Needs a transaction."""
     keyring, owner = keyring_of(connection), sandbox.organization_id
-    query = "UPDATE saved_commands SET is_open = false WHERE sandbox_id = $id AND is_open"
-    await sql.execute(connection, query, id=sandbox.id)
     query = """
         INSERT INTO saved_commands (sandbox_id, process_id, saved_at, ended_at, is_open, entry, output)
         VALUES ($sandbox_id, $process_id, $saved_at, $ended_at, $is_open, $entry, $output)
@@ -54,11 +64,21 @@ async def save(
     await sql.execute_many(connection, query, rows)
     query = """
         DELETE FROM saved_commands WHERE sandbox_id = $id AND process_id IN (
-            SELECT process_id FROM saved_commands WHERE sandbox_id = $id
-            ORDER BY is_open DESC, process_id DESC OFFSET $kept
+            SELECT process_id FROM (
+                SELECT process_id, row_number() OVER kept AS place,
+                    sum(pg_column_size(entry) + pg_column_size(output)) OVER kept AS size
+                FROM saved_commands WHERE sandbox_id = $id
+                WINDOW kept AS (ORDER BY is_open DESC, process_id DESC)
+            ) AS ranked WHERE place > $max_count OR size > $max_bytes
         )
     """
-    await sql.execute(connection, query, id=sandbox.id, kept=limits.MAX_SAVED_COMMANDS)
+    await sql.execute(
+        connection,
+        query,
+        id=sandbox.id,
+        max_count=limits.MAX_SAVED_COMMANDS,
+        max_bytes=limits.MAX_SAVED_HISTORY_BYTES,
+    )
 
 
 async def list_page(

@@ -13,7 +13,10 @@ _WITHIN_S = 3600
 
 async def migrate(database: Database, directory: Path = MIGRATIONS_DIR) -> None:
     """All or nothing, and safe to run from several servers at once."""
-    migrations = {int(path.name.partition("_")[0]): path for path in sorted(directory.glob("*.sql"))}
+    migrations: dict[int, Path] = {}
+    for path in sorted(directory.glob("*.sql")):
+        if (first := migrations.setdefault(int(path.name.partition("_")[0]), path)) != path:
+            raise HostError(f"the migrations {first.name} and {path.name} have the same number")
     async with database.transaction() as connection:
         await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK, timeout=_WITHIN_S)
         await connection.execute(

@@ -25,7 +25,14 @@ class CommandRecord:
     def is_output_complete(self) -> bool:
         return self.entry.is_output_complete or self.is_gone
 
+    @property
+    def may_be_behind(self) -> bool:
+        """Whether the guest can have more output than this copy knows of."""
+        return bool(self.saved_at) and not self.is_output_complete
+
     def start_of(self, offset: int) -> int:
         """Returns the byte that a read begins at. A negative offset counts from the end."""
         size = self.entry.output_bytes
-        return min(offset, size) if offset >= 0 else max(size + offset, 0)
+        if offset < 0:
+            return max(size + offset, 0)
+        return offset if self.may_be_behind else min(offset, size)

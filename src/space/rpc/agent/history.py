@@ -1,5 +1,7 @@
 """The calls that look at a guest's commands, their output and what they left running."""
 
+import asyncio
+import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -13,6 +15,10 @@ from space.rpc.agent.replies import BackgroundProcess, CommandEntry, Ok, OutputE
 MAX_WAIT_S = protocol.HEARTBEAT_S
 """For one call, which has no heartbeats."""
 
+_MAX_LIST_BYTES = 32 * 1024 * 1024
+_PIECE_OVERHEAD_BYTES = 40
+_REPORTS_PER_TURN = 16
+
 
 class OutputPiece(NamedTuple):
     stream: Literal["stdout", "stderr"]
@@ -23,6 +29,11 @@ class OutputPiece(NamedTuple):
 class CommandReport(NamedTuple):
     entry: CommandEntry
     output: list[OutputPiece]
+
+    def size_bytes(self) -> int:
+        """The entry counts as JSON, in which a character can take 12 bytes."""
+        output_bytes = sum(len(piece.data) + _PIECE_OVERHEAD_BYTES for piece in self.output)
+        return len(json.dumps(self.entry.model_dump())) + output_bytes
 
 
 @dataclass(frozen=True)
@@ -39,22 +50,37 @@ class HistoryQuery:
 class HistoryClient:
     _agent: AgentClient
 
-    async def list_commands(self, query: HistoryQuery, *, with_tails: bool = False) -> list[CommandReport]:
-        """Returns the commands newest first."""
+    async def list_commands(self, query: HistoryQuery) -> list[CommandEntry]:
+        reports: dict[str, CommandReport] = {}
+        if not await self.collect(query, reports, _MAX_LIST_BYTES):
+            raise GuestError(f"the list exceeds {_MAX_LIST_BYTES} bytes")
+        return [report.entry for report in reports.values()]
+
+    async def collect(
+        self, query: HistoryQuery, into: dict[str, CommandReport], max_bytes: int, *, with_tails: bool = False
+    ) -> bool:
+        """Adds commands by id, newest first, so a caller that stops waiting keeps those that have come.
+
+        Returns False if it stopped at `max_bytes`.
+        """
         bounds = (protocol.MAX_TAIL_PIECES, protocol.TAIL_BYTES) if with_tails else (0, 0)
 
-        async def read(call: CallConnection) -> list[CommandReport]:
-            listed: list[CommandReport] = []
+        async def read(call: CallConnection) -> bool:
+            before, count, room = query.before, 0, max_bytes
             try:
                 async with self._agent.timeouts.after(REPLY_TIMEOUT_S):
                     while report := await _read_report(call, *bounds):
-                        before = listed[-1].entry.process_id if listed else query.before
-                        if len(listed) == query.limit or (before and report.entry.process_id >= before):
+                        if count == query.limit or (before and report.entry.process_id >= before):
                             raise unexpected_reply()
-                        listed.append(report)
+                        if (room := room - report.size_bytes()) < 0:
+                            return False
+                        before, count = report.entry.process_id, count + 1
+                        into[before] = report
+                        if count % _REPORTS_PER_TURN == 0:
+                            await asyncio.sleep(0)  # Reading what is buffered never yields to other requests.
             except TimeoutError:
                 raise GuestError("timed out: the sandbox's agent did not finish its list") from None
-            return listed
+            return True
 
         return await self._agent.call_with_retry(
             Op.LIST_COMMANDS, read, version=3, with_tails=with_tails, **vars(query)
@@ -98,7 +124,7 @@ async def _read_report(call: CallConnection, max_pieces: int, max_bytes: int) ->
     end = 0
     while isinstance(reply := await call.receive(), OutputEvent):
         max_bytes -= len(reply.data)
-        if len(pieces) == max_pieces or max_bytes < 0 or reply.event_id < end:
+        if len(pieces) == max_pieces or max_bytes < 0 or reply.event_id < end or not reply.data:
             raise unexpected_reply()
         pieces.append(OutputPiece(reply.stream, reply.event_id, reply.data))
         end = reply.event_id + len(reply.data)

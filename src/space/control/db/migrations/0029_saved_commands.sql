@@ -9,5 +9,8 @@ CREATE TABLE saved_commands (
     -- Both are encrypted.
     entry      jsonb NOT NULL,
     output     jsonb NOT NULL,
+    -- They begin with their key's id. The hourly search for an earlier key reads these, and not every whole value.
+    entry_start  text GENERATED ALWAYS AS (left(entry #>> '{}', 32)) STORED,
+    output_start text GENERATED ALWAYS AS (left(output #>> '{}', 32)) STORED,
     PRIMARY KEY (sandbox_id, process_id)
 );
