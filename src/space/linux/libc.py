@@ -11,7 +11,8 @@ MS_NOSUID, MS_NODEV, MS_NOATIME, MS_BIND, MS_REC, MS_PRIVATE = 2, 4, 1024, 4096,
 _MNT_DETACH = 2
 # The same on every architecture. glibc has wrappers only from 2.36.
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
-_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC = -100, 0x1000, 0x4000
+_STATX_INO_AND_SIZE = 0x300
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
 _ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_NOEXEC, _ATTR_NOSYMFOLLOW = 1, 2, 4, 8, 0x200000
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
@@ -85,6 +86,14 @@ def drop_capabilities() -> None:
 def forbid_tracing() -> None:
     """Stops other processes of the same user from reading this one's memory, and disables core files."""
     _check(_libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
+
+
+def cached_size(path: Path) -> tuple[tuple[int, int], int]:
+    """Returns a file's device and inode, and its size. It never waits for the server of a filesystem."""
+    status = ctypes.create_string_buffer(256)
+    _check(_libc.statx(_AT_FDCWD, bytes(path), _AT_STATX_DONT_SYNC, _STATX_INO_AND_SIZE, status), "statx")
+    inode, size, major, minor = struct.unpack_from("=32xQQ88xII", status)
+    return (os.makedev(major, minor), inode), size
 
 
 def syncfs(path: Path) -> None:

@@ -86,8 +86,9 @@ class Filesystem:
 
     def change(self, node_id: int, change: Change) -> Attributes:
         target, status = self._target(node_id)
-        if change.handle is None and change != Change():
-            _require_one_name(status)
+        if change.handle is None and change != Change() and status.st_nlink:
+            # By its path, since an open file that has lost its name here may still have one outside.
+            _require_one_name(self._locate(node_id)[1])
         if change.size is not None:
             os.truncate(target if change.handle is None else change.handle, change.size)
         if change.mode is not None:
@@ -147,23 +148,28 @@ class Filesystem:
         try:
             return self._open(node_id, path, access)
         except PermissionError:
-            if access == os.O_RDONLY or status.st_uid != os.geteuid() or status.st_mode & _SET_ID:
+            if status.st_uid != os.geteuid() or status.st_mode & _SET_ID or status.st_nlink > 1:
                 raise
-        # The guest's kernel has allowed it. It opens a file for writing even to set its times.
-        reader = self._open(node_id, path, os.O_RDONLY)
+        # The guest's kernel has allowed it. It opens a file even to set its mode or its times.
+        # The mode is widened through a descriptor, since another file may be at the path by now.
+        handles = self._nodes[node_id].handles
+        held = os.dup(next(iter(handles))) if handles else self._open(node_id, path, os.O_RDONLY)
         try:
-            os.fchmod(reader, status.st_mode & _PERMISSIONS | stat.S_IWUSR)
-            return self._open(node_id, path, access)
+            os.fchmod(held, status.st_mode & _PERMISSIONS | stat.S_IRUSR | stat.S_IWUSR)
+            try:
+                return self._open(node_id, path, access)
+            finally:
+                os.fchmod(held, status.st_mode & _PERMISSIONS)
         finally:
-            os.fchmod(reader, status.st_mode & _PERMISSIONS)
-            self.release(node_id, reader)
+            self.release(node_id, held)
 
     def open_directory(self, node_id: int) -> int:
         return self._open(node_id, self._locate(node_id)[0], os.O_RDONLY | os.O_DIRECTORY)
 
-    def list_directory(self, handle: int, *, is_first: bool) -> list[DirectoryEntry]:
+    def list_directory(self, node_id: int, handle: int, *, is_first: bool) -> list[DirectoryEntry]:
         """Returns the same list until the next first call, so that an offset keeps its meaning."""
         if is_first or handle not in self._listings:
+            self._locate(node_id)  # It may have left the share since it was opened.
             listing = []
             with os.scandir(handle) as entries:
                 for entry in entries:

@@ -162,7 +162,7 @@ def _allocate(filesystem: Filesystem, node: int, body: bytes) -> None:
 
 def _read_directory(filesystem: Filesystem, node: int, body: bytes) -> bytes:
     handle, offset, size = struct.unpack_from("=QQI", body)
-    entries, reply = filesystem.list_directory(handle, is_first=not offset), bytearray()
+    entries, reply = filesystem.list_directory(node, handle, is_first=not offset), bytearray()
     for index in range(offset, len(entries)):
         name, inode, kind = entries[index]
         entry = _DIRECTORY_ENTRY.pack(inode, index + 1, len(name), kind >> 12) + name + bytes(-len(name) % 8)

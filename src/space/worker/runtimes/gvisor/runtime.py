@@ -247,8 +247,9 @@ class Gvisor(Runtime):
                 with suppress(FileNotFoundError):
                     name = str(link.readlink())
                     if name.endswith(" (deleted)") and not name.startswith("/memfd:"):
-                        status = link.stat()
-                        sizes[status.st_dev, status.st_ino] = status.st_size
+                        # It may be in a host directory, whose server can be frozen, busy or gone.
+                        identity, size = libc.cached_size(link)
+                        sizes[identity] = size
         return sum(sizes.values())
 
     def _jail(self, directory: Path, image: Path) -> Jail:
