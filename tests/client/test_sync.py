@@ -16,6 +16,8 @@ from space.client.sync.engine import Sync
 from space.client.sync.records import SyncedDirectory
 from space.client.sync.remote import parse_scan
 from space.client.transport import finish
+from space.guest.fs import mounts, syncing
+from space.guest.protocol import CallError
 from space.guest.sync import copies, directory, states
 from space.guest.sync.copies import Copy, line
 from space.model.errors import FailedPrecondition, GuestError, ServiceUnavailable
@@ -174,6 +176,24 @@ def test_an_unreadable_directory_does_not_count_as_empty(tmp_path, monkeypatch):
     assert read_tree(pair.local) == {"d/a": "1"}
 
 
+def test_what_a_mount_in_the_sandbox_hides_is_not_deleted(tmp_path, monkeypatch):
+    pair, points = Pair(tmp_path, {"d/a": "1"}), set()
+    monkeypatch.setattr(mounts, "points", lambda: {Path("/"), *points})
+    monkeypatch.setattr(syncing, "_RECORDS", tmp_path / "records")
+
+    async def scan(**_):
+        return pair.count, syncing._scan(str(pair.guest), (os.geteuid(), os.getegid()), False, False)[1]
+
+    pair.scan = scan
+    (pair.guest / "d/a").rename(pair.guest / "d/in the mount")
+    points.add(pair.guest / "d")
+    assert not pair.sync().not_downloaded
+    points.add(pair.guest)
+    with pytest.raises(CallError, match="a mount in the sandbox covers it"):
+        pair.sync()
+    assert read_tree(pair.local) == {"d/a": "1"}
+
+
 def test_work_that_has_no_place_here_is_reported(tmp_path):
     pair = Pair(tmp_path)
     os.mkfifo(pair.local / "pipe")
@@ -223,6 +243,7 @@ def test_no_link_is_followed_and_no_other_name_of_a_file_is_written(tmp_path):
         [["..", "d"], ["../x", "f0"]],
         [["a", "d"], ["a/..", "d"]],
         [["no/parent", "f0"]],
+        [["a/" * depth + "a", "d"] for depth in range(states.MAX_DEPTH + 1)],
         [["a", ""]],
         [["a", 1]],
         ["a"],

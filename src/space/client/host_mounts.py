@@ -66,6 +66,9 @@ async def create_many(
 async def _create(http: Http, options: SandboxOptions, send: Send, *, can_sync: bool) -> list[str]:
     """If this fails or is interrupted, no sandbox is left behind."""
     mounts, user = parse(options), options.get("mount_user")
+    for mount in mounts:
+        if mount.mode != "server":  # Live ones too: the server does not know where this user's files are.
+            syncing.require_no_private_files(Path(mount.directory))
     synced = [mount for mount in mounts if mount.mode == "sync"]
     notes = []
     for mount in mounts if options.get("snapshot") else ():
@@ -75,8 +78,6 @@ async def _create(http: Http, options: SandboxOptions, send: Send, *, can_sync: 
     while True:
         if synced and not can_sync:
             raise _invalid("a directory is synced only into sandboxes that the create waits for")
-        for mount in synced:
-            syncing.require_syncable(Path(mount.directory))
         live = [mount for mount in mounts if mount not in synced]
         try:
             ids = await send([_body(each, user) for each in live])

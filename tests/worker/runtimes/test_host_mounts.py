@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from space import FailedPrecondition, Forbidden, InvalidRequest
+from space import Conflict, FailedPrecondition, Forbidden, InvalidRequest
+from space.client.sync.remote import RemoteDirectory
+from space.linux import libc
 from tests.harness.host_mounts import TENANT, read_tree, write_tree
 from tests.harness.waiting import eventually
 
@@ -106,7 +108,15 @@ def test_a_live_directory_changes_at_once_and_gives_the_guest_nothing_more(live,
         refused = ["cat up/secret", "cat abs/secret", "cat roots", "head -c1 device", connect]
         refused += ["echo x >>hard", "mknod made c 1 5", "echo x >roots"]
         assert list(filter(succeeds, refused)) == []
-        succeeds("chmod 777 hard")  # Debian's gVisor does not report the refusal.
+        assert succeeds("python3 -c \"import os; os.fchmod(os.open('closed', os.O_CREAT, 0), 0o640)\"")
+        assert (project / "closed").stat().st_mode & 0o777 == 0o640
+        (project / "second").hardlink_to(outside / "secret")
+        os.chown(project / "second", *OWNER)
+        # Debian's gVisor does not report these refusals.
+        succeeds("chmod 777 hard")
+        succeeds("python3 -c \"import os; f = open('second'); os.unlink(f.name); os.fchmod(f.fileno(), 7)\"")
+        assert not (project / "second").exists()
+        assert (outside / "secret").stat().st_mode & 0o777 == 0o644
         assert (outside / "linked").stat().st_mode & 0o777 == 0o644
         status = (server_of(project) / "status").read_text()
         assert f"Uid:\t{OWNER[0]}\t{OWNER[0]}\t{OWNER[0]}" in status
@@ -172,6 +182,24 @@ def test_a_live_directory_is_in_no_snapshot_and_its_loss_costs_no_sandbox(live, 
 
 
 @pytest.mark.exhaustive
+def test_the_size_of_an_open_file_is_known_without_the_directorys_server(live, project):
+    write_tree(project, {(name := f"{project.name}-held"): "hello"})
+    with live(project) as sandbox:
+        sandbox.spawn(f"exec 3</src/{name} && touch /tmp/holds && sleep 1d")
+        eventually(lambda: sandbox.files.exists("/tmp/holds"), "the file to be open")
+        os.kill(int(server_of(project).name), signal.SIGKILL)
+        eventually(lambda: sandbox.run("ls /src").exit_code, "the server to be gone")
+        sizes = set()
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                for link in (process / "fd").iterdir():
+                    with suppress(FileNotFoundError):
+                        if name in str(link.readlink()):
+                            sizes.add(libc.cached_size(link)[1])
+        assert sizes == {len("hello")}
+
+
+@pytest.mark.exhaustive
 def test_a_live_directory_outlasts_the_worker(server, live, project):
     with live(project) as sandbox:
         server.kill("worker")
@@ -180,7 +208,7 @@ def test_a_live_directory_outlasts_the_worker(server, live, project):
         assert (project / "new").read_text() == "later\n"
 
 
-def test_a_synced_directory_follows_commands_and_survives_a_rollback(server, create, tmp_path):
+def test_a_synced_directory_follows_commands_and_survives_a_rollback(server, create, tmp_path, monkeypatch):
     local = write_tree(tmp_path / "project", {"a": "1", "gone": "1", "caf\udce9": "1"})
     (local / "large").write_text("x" * 3_000_000)
     with warnings.catch_warnings(record=True) as notes:
@@ -189,6 +217,16 @@ def test_a_synced_directory_follows_commands_and_survives_a_rollback(server, cre
     assert "is synced both ways with /home/user, and not live" in str(notes[0].message)
     sandbox.checkpoint("before")
     write_tree(local, {"a": "2"})
+    commit = RemoteDirectory.commit
+
+    async def commit_after_rollback(self, count):
+        server.cli("rollback", sandbox.id, "before")
+        await commit(self, count)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteDirectory, "commit", commit_after_rollback)
+        with pytest.raises(Conflict, match="during the sync"):
+            sandbox.sync()
     sandbox.run(
         "cat a >b; rm gone; mv large moved; sudo sh -c 'umask 77; echo >roots; rm -f .sudo*'", user="user"
     ).check()
@@ -222,6 +260,7 @@ def test_edits_flow_during_a_synced_run_and_an_interrupt_brings_the_work_back(se
     assert "add it to the server's setting mount_roots" in notes
 
 
-def test_a_directory_with_spaces_own_records_is_not_synced(server, tmp_path):
+@pytest.mark.parametrize("how", ["sync", "live"])
+def test_a_directory_with_spaces_own_records_is_not_mounted(server, tmp_path, how):
     with pytest.raises(InvalidRequest, match="where Space keeps keys or records"):
-        server.client.create(host_mounts={"/src": tmp_path})
+        server.client.create(host_mounts={"/src": f"{tmp_path}:{how}"})

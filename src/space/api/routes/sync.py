@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.routes.files import Files, SandboxFiles, UserInQuery
-from space.api.schemas.fields import Body, GuestPath
+from space.api.schemas.fields import Body, GuestPath, text_up_to
 from space.api.schemas.files import FileRequest
 from space.api.schemas.responses import Ok
 from space.dataplane.transfers import Opened
@@ -45,6 +45,7 @@ def _relative(path: str) -> str:
 
 
 MountPoint = Annotated[GuestPath, AfterValidator(_mount_point)]
+ScanId = Annotated[str, text_up_to(64)]
 
 
 class SyncRequest(FileRequest):
@@ -52,6 +53,7 @@ class SyncRequest(FileRequest):
 
 
 class SyncScan(SyncRequest):
+    scan_id: ScanId = Field("", description="A new random text, which the commit repeats.")
     begin: bool = Field(False, description="Make the directory, and move aside whatever it holds.")
     thorough: bool = Field(False, description="Read every file that was modified since the sync began.")
 
@@ -66,6 +68,7 @@ class SyncRead(SyncRequest):
 
 
 class SyncCommit(SyncRequest):
+    scan_id: ScanId = Field("", description="The last scan's. After a rollback or a boot, the reply is 409.")
     count: int = Field(ge=0, lt=2**62)
 
 
@@ -82,7 +85,8 @@ class SyncWritten(BaseModel):
 async def scan_synced_directory(sandbox: Files, body: SyncScan) -> Response:
     """List the state of every path, as lines of JSON. The guest writes them, so treat them as untrusted."""
     guest = await _open(sandbox, body.user)
-    return sandbox.download(_as_reply(guest.scan(body.path, begins=body.begin, is_thorough=body.thorough)))
+    scan = guest.scan(body.path, body.scan_id, begins=body.begin, is_thorough=body.thorough)
+    return sandbox.download(_as_reply(scan))
 
 
 @router.post(f"{_SYNC}:read", **_DOWNLOAD)
@@ -111,7 +115,7 @@ async def write_synced_files(
 @router.post(f"{_SYNC}:commit", openapi_extra=INCUBATING)
 async def commit_sync(sandbox: Files, body: SyncCommit) -> Ok:
     """Make the files durable, and store the number that the next scan begins with."""
-    await (await _open(sandbox, body.user)).commit(body.path, body.count)
+    await (await _open(sandbox, body.user)).commit(body.path, body.scan_id, body.count)
     return Ok()
 
 

@@ -25,6 +25,7 @@ class RemoteDirectory:
         self._http = http
         self._route = f"{path_of(sandbox_id)}/files/sync"
         self._where = {"path": path} | ({"user": user} if user else {})
+        self._scan_id = ""
 
     async def scan(self, *, begins: bool, is_thorough: bool) -> tuple[int, States]:
         """Returns its count of syncs, and its states."""
@@ -35,7 +36,8 @@ class RemoteDirectory:
             if len(listing) > _MAX_LIST_BYTES:
                 raise GuestError(f"the sandbox's list of files exceeds {_MAX_LIST_BYTES // MIB} MiB")
 
-        await self._download("scan", keep, begin=begins, thorough=is_thorough)
+        self._scan_id = os.urandom(16).hex()
+        await self._download("scan", keep, scan_id=self._scan_id, begin=begins, thorough=is_thorough)
         return parse_scan(listing)
 
     async def send(self, wanted: list[Copy], take: Callable[[bytes], None]) -> None:
@@ -48,7 +50,9 @@ class RemoteDirectory:
         return {each["index"]: each["errno"] for each in reply["failed"]}
 
     async def commit(self, count: int) -> None:
-        await self._http.call("POST", f"{self._route}:commit", self._where | {"count": count})
+        """Raises Conflict if the sandbox may have lost, since the last scan, what was copied to it."""
+        body = self._where | {"scan_id": self._scan_id, "count": count}
+        await self._http.call("POST", f"{self._route}:commit", body)
 
     async def _download(self, verb: str, take: Callable[[bytes], None], **body: object) -> None:
         reply = await self._http.open(
@@ -71,6 +75,8 @@ def parse_scan(listing: bytes | bytearray) -> tuple[int, States]:
                 raise ValueError
             parent, _, name = path.rpartition("/")
             if name in ("", ".", "..") or (path != name and parent not in found) or not _is_state(state):
+                raise ValueError
+            if path.count("/") >= states.MAX_DEPTH:  # No scan goes there, and a plan of it could take hours.
                 raise ValueError
             found[path] = state if _can_name(path) else f"{states.UNREADABLE}this system has no such names"
         if type(count) is int and 0 <= count < 2**62:

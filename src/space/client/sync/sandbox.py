@@ -23,7 +23,7 @@ _MAX_NOTES = 10
 _TO_RUN = {"paused": "wake", "suspended": "wake", "stopped": "start", "failed": "start"}
 
 
-def require_syncable(local: Path) -> None:
+def require_no_private_files(local: Path) -> None:
     """A guest that could read or write these would get the user's key, or choose what is synced next."""
     for private in (records_dir().parent, saved_logins.directory(), Installation.configured().data_dir):
         private = Path(os.path.realpath(private))

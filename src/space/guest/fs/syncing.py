@@ -2,6 +2,7 @@
 
 A record on the guest's disk counts the finished syncs. A rollback takes that count back together with the
 files, and so the client can tell a file that was rolled back from one that was changed or deleted.
+The count rises only while the guest remembers the sync's scan, which a rollback or a boot makes it forget.
 """
 
 import hashlib
@@ -24,13 +25,22 @@ from space.guest.sync import copies, directory, states
 from space.guest.sync.copies import Copy
 
 _RECORDS = Path("/var/lib/space-sync")
+_IN_MEMORY = Path("/dev/.space-sync")
 
 
 @handles(FileOp.SYNC_SCAN)
 def scan(
-    host: HostConnection, path: str, new_owner: Owner, begins: bool, is_thorough: bool, **_: object
+    host: HostConnection,
+    path: str,
+    scan_id: str,
+    new_owner: Owner,
+    begins: bool,
+    is_thorough: bool,
+    **_: object,
 ) -> Message:
     """Sends a line with the count of syncs, and then a line with each path and its state."""
+    _IN_MEMORY.mkdir(0o700, exist_ok=True)
+    _write(path, "scan", {"id": scan_id})
     with ThreadPoolExecutor(1) as thread:
         scanning = thread.submit(_scan, path, new_owner, begins, is_thorough)
         if wait([scanning], HEARTBEAT_S).done:
@@ -76,8 +86,10 @@ def receive(host: HostConnection, path: str, new_owner: Owner, **_: object) -> M
 
 
 @handles(FileOp.SYNC_COMMIT)
-def commit(host: HostConnection, path: str, count: int, **_: object) -> Message:
+def commit(host: HostConnection, path: str, scan_id: str, count: int, **_: object) -> Message:
     """The files become durable first, or one that a crash lost would seem to have been deleted."""
+    if _read(path, "scan").get("id") != scan_id:
+        raise CallError("conflict", "the sandbox was rolled back or restarted during the sync; sync again")
     with host.heartbeats():
         os.sync()
         _write(path, "count", {"began_ns": 0} | _read(path, "count") | {"count": count})
@@ -86,18 +98,29 @@ def commit(host: HostConnection, path: str, count: int, **_: object) -> Message:
 
 
 def _scan(path: str, owner: Owner, begins: bool, is_thorough: bool) -> tuple[int, states.States]:
+    below: set[str] = set() if begins else _mounts_below(path)
     if begins or not Path(path).exists() or not _read(path, "count"):
         _begin(path, owner, hides=begins)
     record, known = _read(path, "count"), _read(path, "digests")
     try:
         with _opened(path) as top:
-            found, digests = states.scan(top, known, record["began_ns"] if is_thorough else None)
+            found, digests = states.scan(top, known, record["began_ns"] if is_thorough else None, below)
     except states.TooManyEntries as error:
         raise CallError("invalid_request", str(error)) from None
+    if _mounts_below(path) != below:
+        raise CallError("conflict", f"the mounts in {path} changed during the sync; sync again")
     if digests != known:
         with suppress(OSError):  # The work must come back from a full disk too.
             _write(path, "digests", digests)
     return record["count"], found
+
+
+def _mounts_below(path: str) -> set[str]:
+    """Returns relative paths. The files that a mount hides must not seem to have been deleted."""
+    real, points = Path(path).resolve(), mounts.points() - {Path("/")}
+    if any(map(real.is_relative_to, points)):
+        raise CallError("failed_precondition", f"cannot sync {path} while a mount in the sandbox covers it")
+    return {str(point.relative_to(real)) for point in points if point.is_relative_to(real)}
 
 
 def _begin(path: str, owner: Owner, *, hides: bool) -> None:
@@ -145,7 +168,8 @@ def _parse_copies(text: bytes) -> list[Copy]:
 
 
 def _file(path: str, kind: str) -> Path:
-    return _RECORDS / f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}-{kind}"
+    records = _IN_MEMORY if kind == "scan" else _RECORDS
+    return records / f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}-{kind}"
 
 
 def _read(path: str, kind: str) -> dict[str, Any]:

@@ -10,12 +10,13 @@ import os
 import re
 import stat
 import time
+from collections.abc import Container
 
 from space.guest.sync.directory import Directory, is_directory
 
 ABSENT, FILE, PROGRAM, DIRECTORY, LINK = "", "f", "x", "d", "l"
 SPECIAL = "s"
-"""A socket, a named pipe or a device. It is never copied, replaced or removed."""
+"""A socket, a named pipe, a device or a guest's mount. It is never copied, replaced or removed."""
 UNREADABLE = "?"
 """The reason follows. Nothing is known about the name, or about what is below it."""
 
@@ -35,7 +36,9 @@ class TooManyEntries(Exception):
         return f"a synced directory can have at most {MAX_ENTRIES} entries"
 
 
-def scan(top: Directory, known: Digests, rereads_from_ns: int | None = None) -> tuple[States, Digests]:
+def scan(
+    top: Directory, known: Digests, rereads_from_ns: int | None = None, mount_points: Container[str] = ()
+) -> tuple[States, Digests]:
     """Returns the states by relative path, and the digests for the next scan.
 
     A write through a memory map can leave a file's times unchanged. So a file that was modified after
@@ -58,6 +61,9 @@ def scan(top: Directory, known: Digests, rereads_from_ns: int | None = None) -> 
             if len(states) >= MAX_ENTRIES:
                 raise TooManyEntries
             path = prefix + name
+            if path in mount_points:  # What a mount hides has not been deleted.
+                states[path] = SPECIAL
+                continue
             try:
                 if _TEMPORARY_NAME.fullmatch(name) or not (status := directory.status(name)):
                     continue

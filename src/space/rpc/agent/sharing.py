@@ -18,10 +18,10 @@ class SharingClient(FilesClient):
 
     @asynccontextmanager
     async def scan(
-        self, path: str, *, begins: bool, is_thorough: bool
+        self, path: str, scan_id: str, *, begins: bool, is_thorough: bool
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         async with self.open_call(
-            FileOp.SYNC_SCAN, path=path, begins=begins, is_thorough=is_thorough
+            FileOp.SYNC_SCAN, path=path, scan_id=scan_id, begins=begins, is_thorough=is_thorough
         ) as call:
             await call.wait_for(Ok)
             yield call.download()
@@ -38,5 +38,5 @@ class SharingClient(FilesClient):
             await call.expect(Ok)
             return await call.upload(parts, Copied)
 
-    async def commit(self, path: str, count: int) -> None:
-        await self._call(FileOp.SYNC_COMMIT, Ok, path=path, count=count)
+    async def commit(self, path: str, scan_id: str, count: int) -> None:
+        await self._call(FileOp.SYNC_COMMIT, Ok, path=path, scan_id=scan_id, count=count)
