@@ -23,7 +23,9 @@ def keep_for_other_users() -> None:
     if java.needs_options():
         lines.append(f"[ -e {java.DEBIANS_SETTINGS} ] || {_default(_JAVA, java.OPTIONS)}")
     _write(_PROFILE, [*lines, old_gvisor.KEEP_TERMINAL], 0o644)
-    _write(_SUDOERS, [f'Defaults env_keep += "{" ".join([*_fixed(), _JAVA])}"'], 0o440)
+    # Only these values. With one of their own, a user who may run a single command as root could run any.
+    kept = _fixed() | {_JAVA: java.OPTIONS}
+    _write(_SUDOERS, [f'Defaults env_keep += "{name}={value}"' for name, value in kept.items()], 0o440)
 
 
 def original_files() -> dict[Path, None]:

@@ -35,6 +35,13 @@ def test_libevent_avoids_a_poll_that_would_make_it_spin_also_after_sudo_and_logi
     assert sandbox.run(script, user="user").check().stdout.splitlines() == [expected] * 3
 
 
+def test_sudo_keeps_the_values_that_space_gave_and_none_of_the_callers(sandbox):
+    script = "JAVA_TOOL_OPTIONS=-javaagent:/mine PIP_CERT=/mine sudo env"
+    kept = sandbox.run(script, user="user").check().stdout
+    assert "SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt" in kept.splitlines()
+    assert "/mine" not in kept
+
+
 def test_each_sandbox_has_a_boot_id_that_it_keeps(create):
     def boot_id(sandbox):
         return uuid.UUID(sandbox.run(f"cat {RANDOM}/boot_id", user="user").check().stdout.strip())
