@@ -59,6 +59,14 @@ def test_an_image_trusts_the_gateway_and_is_then_as_it_was(root, seed):
     assert tree(root) == before
 
 
+def test_a_loan_that_fails_halfway_leaves_nothing(root):
+    write(root / "etc/ssl", b"not a directory")
+    before = tree(root)
+    with pytest.raises(NotADirectoryError):
+        trust.lend(OURS, PUBLIC + OURS)
+    assert tree(root) == before
+
+
 @pytest.mark.parametrize("had", [b"", PUBLIC])
 def test_what_a_step_adds_to_the_bundle_stays(root, had):
     if had:

@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
 from space.certificates import new_authority
-from space.guest import keystores
+from space.guest import java, keystores
 
 OURS, THEIRS = (x509.load_pem_x509_certificate(new_authority(name)[1]) for name in ("Ours", "Theirs"))
 OUR_DER, THEIR_DER = (each.public_bytes(serialization.Encoding.DER) for each in (OURS, THEIRS))
@@ -58,3 +58,20 @@ def test_openssl_reads_the_result_and_writes_the_same_entry():
 def test_a_store_that_would_be_damaged_is_refused(store):
     with pytest.raises(keystores.UnknownStore):
         keystores.with_certificate(store, "ours", OUR_DER)
+
+
+@pytest.mark.parametrize("had", [[], [THEIRS]], ids=["no authorities", "some"])
+def test_the_system_store_is_in_a_template_only_if_a_user_has_added_to_it(tmp_path, monkeypatch, had):
+    monkeypatch.setattr(java, "SYSTEM_STORE", store := tmp_path / "cacerts")
+    monkeypatch.setattr(java, "_stores", lambda: {store})
+    ours, *others = (each.public_bytes(serialization.Encoding.PEM) for each in (OURS, *had))
+    (bundle := tmp_path / "bundle").write_bytes(b"".join([*others, ours]))
+    java.trust(ours, bundle)
+    assert (store.read_bytes().count(OUR_DER), store.read_bytes().count(THEIR_DER)) == (1, len(had))
+
+    bundle.write_bytes(new_authority("Installed later")[1])
+    assert java.original_files(ours) == {store: None}
+
+    store.write_bytes(keystores.with_certificate(store.read_bytes(), "mine", b"a user's"))
+    saved = java.original_files(ours)[store]
+    assert keystores.jks_certificates(saved) == [*[THEIR_DER] * len(had), b"a user's"]

@@ -7,6 +7,7 @@ for a JDK that is installed later, from an archive.
 import binascii
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -57,19 +58,30 @@ def needs_options() -> bool:
     return SYSTEM_STORE.is_file() and not any(map(_has_alias, _jdk_stores()))
 
 
-def original_files(certificate: bytes, bundle: Path) -> dict[Path, bytes | None]:
+def original_files(certificate: bytes) -> dict[Path, bytes | None]:
+    """A store that Space made is left out, so that the next is made from the bundle as it is by then."""
     before: dict[Path, bytes | None] = {}
     for path in _stores():
         with suppress(OSError, IndexError, keystores.UnknownStore):  # Root can empty the certificate.
             store = keystores.without_certificate(path.read_bytes(), _in_der(certificate)[0])
-            before[path] = None if store == _store_of(bundle, certificate) else store
+            before[path] = None if path == SYSTEM_STORE.resolve() and _is_made_by_space(store) else store
     return before
 
 
 def _store_of(bundle: Path, but_for: bytes) -> bytes:
     left_out = _in_der(but_for)
     others = dict.fromkeys(each for each in _in_der(bundle.read_bytes()) if each not in left_out)
-    return keystores.new_store({f"system-{number}": each for number, each in enumerate(others)})
+    return _new_store(others)
+
+
+def _new_store(certificates: Iterable[bytes]) -> bytes:
+    return keystores.new_store({f"system-{number}": each for number, each in enumerate(certificates)})
+
+
+def _is_made_by_space(store: bytes) -> bool:
+    with suppress(keystores.UnknownStore):
+        return store == _new_store(keystores.jks_certificates(store))
+    return False
 
 
 def _in_der(pem: bytes) -> list[bytes]:

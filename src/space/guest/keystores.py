@@ -29,6 +29,11 @@ def new_store(certificates: Mapping[str, bytes]) -> bytes:
     return _jks([_jks_entry(alias, certificate) for alias, certificate in certificates.items()])
 
 
+def jks_certificates(store: bytes) -> list[bytes]:
+    """Takes a store that one of these functions has returned."""
+    return [certificate for _, certificate in _jks_entries(store)]
+
+
 def with_certificate(store: bytes, alias: str, certificate: bytes) -> bytes:
     return _edit(store, certificate, alias)
 
@@ -40,7 +45,7 @@ def without_certificate(store: bytes, certificate: bytes) -> bytes:
 def _edit(store: bytes, certificate: bytes, alias: str | None) -> bytes:
     try:
         if store.startswith(_JKS_START):
-            kept = [entry for entry in _jks_entries(store) if certificate not in entry]
+            kept = [entry for entry, _ in _jks_entries(store) if certificate not in entry]
             return _jks([*kept, _jks_entry(alias, certificate)] if alias else kept)
         return _edit_pkcs12(store, certificate, alias)
     except (ValueError, IndexError, struct.error):
@@ -64,7 +69,8 @@ def _jks_entry(alias: str, certificate: bytes) -> bytes:
     return head + certificate
 
 
-def _jks_entries(store: bytes) -> Iterator[bytes]:
+def _jks_entries(store: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yields each entry, and the certificate in it."""
     body, at = store[:-_DIGEST_BYTES], len(_JKS_START) + 4
     if _jks_digest(body) != store[-_DIGEST_BYTES:]:
         raise UnknownStore
@@ -74,8 +80,9 @@ def _jks_entries(store: bytes) -> Iterator[bytes]:
             raise UnknownStore
         at += 6 + alias_bytes + 8  # A date follows the alias.
         at += 2 + struct.unpack_from(">H", body, at)[0]
-        at += 4 + struct.unpack_from(">I", body, at)[0]
-        yield body[start:at]
+        [size] = struct.unpack_from(">I", body, at)
+        at += 4 + size
+        yield body[start:at], body[at - size : at]
 
 
 def _edit_pkcs12(store: bytes, certificate: bytes, alias: str | None) -> bytes:

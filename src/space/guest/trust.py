@@ -60,7 +60,7 @@ def original_files() -> dict[Path, bytes | None]:
         before[Path("/etc/hosts")] = b"".join(line for line in lines if HOSTS_MARK not in line)
     with suppress(OSError):
         certificate = Path(ANCHORS[0]).read_bytes()
-        before |= java.original_files(certificate, Path(BUNDLE))
+        before |= java.original_files(certificate)
         for bundle in {path.resolve() for path in map(Path, (BUNDLE, *OTHER_BUNDLES)) if path.is_file()}:
             before[bundle] = bundle.read_bytes().replace(b"\n" + certificate, b"\n").rstrip(b"\n") + b"\n"
     return before | profile.original_file()

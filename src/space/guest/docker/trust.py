@@ -17,6 +17,15 @@ _BEGIN, _END = b"\n# Lent by the sandbox\n", b"# End of what was lent\n"
 def lend(certificate: bytes, authorities: bytes) -> list[str]:
     """An image that has no bundle gets `authorities` too. Returns the directories that it made."""
     made: list[str] = []
+    try:
+        _add(certificate, authorities, made)
+    except OSError:  # The container runs without a loan, so nothing would take back a part of one.
+        take_back(certificate, made)
+        raise
+    return made
+
+
+def _add(certificate: bytes, authorities: bytes, made: list[str]) -> None:
     for anchor in map(Path, ANCHORS):
         if anchor == Path(ANCHORS[0]) or anchor.parent.is_dir():
             made += _make_parents(anchor)
@@ -29,13 +38,12 @@ def lend(certificate: bytes, authorities: bytes) -> list[str]:
         made += _make_parents(Path(BUNDLE))
         Path(BUNDLE).write_bytes(_BEGIN + other.replace(_BEGIN, b"\n").replace(_END, b"") + _END)
     java.add_to_stores(certificate)
-    return made
 
 
 def take_back(certificate: bytes, made: list[str]) -> None:
     """Keeps what the container has added, and a bundle that it has made anew."""
     is_made_anew = Path(BUNDLE).is_file() and _BEGIN not in Path(BUNDLE).read_bytes()
-    for store, original in java.original_files(certificate, Path(BUNDLE)).items():
+    for store, original in java.original_files(certificate).items():
         if original and original != store.read_bytes():
             _rewrite(store, original)
     for bundle in _bundles():
