@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
@@ -29,6 +30,8 @@ _RESTORE_TIMEOUT_S = 120
 # Where the runtime reads the whole snapshot before it runs.
 _SLOWEST_BYTES_PER_S = 10 * 1024 * 1024
 _SLOWEST_SCAN_MIB_PER_S = 100
+
+logger = logging.getLogger(__name__)
 
 
 class Launcher:
@@ -140,7 +143,7 @@ class Launcher:
             machine.record.ended = "saved as a base snapshot"
             async with asyncio.timeout(_BOOT_TIMEOUT_S + spec.shape.memory_mib / _SLOWEST_SCAN_MIB_PER_S):
                 if files_only_reason and runtime.has_overlay:
-                    names = await _save_files(runtime, machine)
+                    names = await _save_files(runtime, machine, files_only_reason)
                 else:
                     names = await runtime.save(machine.slot, spec)
             # The runtime must be gone before its files are shared.
@@ -182,7 +185,8 @@ class Launcher:
             raise
 
 
-async def _save_files(runtime: Runtime, machine: Machine) -> list[str]:
+async def _save_files(runtime: Runtime, machine: Machine, reason: str) -> list[str]:
+    logger.warning("each sandbox of template %s will have to boot: %s", machine.record.spec.template, reason)
     await runtime.pause(machine.slot)
     await runtime.sync_disk(machine.slot, machine.record.spec.shape)
     return [overlay.DISK]

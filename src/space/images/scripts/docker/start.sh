@@ -33,6 +33,7 @@ if [ "$kernel" = gvisor ]; then
     rm -f /var/lib/docker/probe
     nsenter --pid=/proc/self/ns/pid true 2>/dev/null || export SPACE_LACKS_EXEC=1
     # gVisor has only the legacy interface, and too little of that for Docker's own rules.
+    # Older releases ignore -o in POSTROUTING, and would translate the sandbox's connections to localhost.
     ln -s "$(command -v iptables-legacy)" /run/docker/bin/iptables
     echo 1 >/proc/sys/net/ipv4/ip_forward
     iptables-legacy-restore <<END
@@ -44,6 +45,7 @@ if [ "$kernel" = gvisor ]; then
 -A FORWARD -j DROP
 COMMIT
 *nat
+-A POSTROUTING -s 127.0.0.0/8 -j ACCEPT
 -A POSTROUTING ! -s $guest_address -o eth0 -p tcp -j SNAT --to-source $guest_address
 -A POSTROUTING ! -s $guest_address -o eth0 -p udp -j SNAT --to-source $guest_address
 COMMIT
