@@ -89,7 +89,7 @@ def test_the_readme(follow, tmp_path):
     first, python, images, workspace = (follow(*block) for block in blocks("README.md"))
     assert first == "42\n"
     assert python.split() == ["hello"]
-    assert re.fullmatch(r"42\nsha256:\w+\n", images)
+    assert re.fullmatch(r"42\nsha256:\w+\nDockerfile\n", images)
     assert re.search(r"(?m)^example\.com$", workspace)
     assert re.search(r"(?m)^http://\S+localhost:\d+/", workspace)
     assert follow("sh", "space exec work -- sh -c 'echo $BUILT; cat /srv/project/notes'") == "yes\ncopied\n"
@@ -99,7 +99,8 @@ def test_the_credentials_guide(follow, shared_lab):
     follow("sh", "space up --detach")
     follow_page(follow, "docs/credentials.md")
     sent = [request["headers"].get("authorization") for request in shared_lab.seen("http")]
-    assert sent == ["Bearer not-a-real-token", "Bearer another-fake-token"]
+    assert sent == ["Bearer not-a-real-token", "Bearer another-fake-token", None]
+    assert shared_lab.seen("http")[-1]["query"] == "key=not-a-real-key&q=1"
 
 
 @pytest.mark.exhaustive
