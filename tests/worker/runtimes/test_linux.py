@@ -77,3 +77,13 @@ def test_setuid_programs_work_as_on_linux(create, is_debians_gvisor):
     # As on a disk that was last used on a gVisor without setuid.
     sandbox.run("ln -s /.space/bin/sudo /usr/local/bin/sudo").check()
     assert as_user("/usr/local/bin/sudo -S id -u", new).stdout == "0\n"
+
+
+def test_a_user_namespace_gives_no_power_over_the_sandboxs_network(sandbox):
+    """With the host's address or a raw socket, a user could speak to the guest agent as the host does."""
+    add = "ip address add 192.0.0.6/32 dev lo"
+    listen = "python3 -c 'import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)'"
+    for script in (add, listen):
+        refused = sandbox.run(f"unshare --user --map-root-user {script}", user="user")
+        assert "Operation not permitted" in refused.stderr
+    sandbox.run(f"{add} && {add.replace(' add ', ' delete ')}").check()

@@ -57,6 +57,8 @@ class GvisorKernel:
         _limit_commands(memory_bytes("MemTotal"))
         seccomp.limit_populate(memory_bytes("MemTotal"))
         seccomp.refuse_huge_descriptors()
+        if "space_has_user_namespaces" not in os.environ:
+            seccomp.deny_user_namespaces()
         # gVisor's sync() reaches only open files. With a directory among them, the host commits its journal.
         for top in (Path("/"), *Path("/dev/.space").glob("volume*")):
             os.open(top, os.O_RDONLY | os.O_DIRECTORY)

@@ -16,6 +16,8 @@ _MMAP = {"x86_64": 9, "aarch64": 222}
 _LSETXATTR, _VALUE_SIZE = {"x86_64": 189, "aarch64": 6}, 40
 _CLOSE, _DESCRIPTOR = {"x86_64": 3, "aarch64": 57}, 16
 _MAX_DESCRIPTOR = 2**24  # Far above any limit on open files.
+_CLONE, _UNSHARE = {"x86_64": 56, "aarch64": 220}, {"x86_64": 272, "aarch64": 97}
+_CLONE3, _CLONE_FLAGS, _CLONE_NEWUSER = 435, 16, 0x10000000
 
 
 def limit_populate(max_bytes: int) -> None:
@@ -51,6 +53,28 @@ def refuse_huge_descriptors() -> None:
             (_LOAD, 0, 0, _DESCRIPTOR),
             (_IF_ABOVE, 0, 1, _MAX_DESCRIPTOR),
             (_RETURN, 0, 0, _ERRNO | errno.EBADF),
+            (_RETURN, 0, 0, _ALLOW),
+        ]
+    )
+
+
+def deny_user_namespaces() -> None:
+    """In older releases, the root of any user namespace controls the network, and so can pose as the host.
+
+    A filter cannot read the flags of clone3(). After ENOSYS, programs use clone(), as they do under Docker.
+    """
+    machine = os.uname().machine
+    _install(
+        [
+            (_LOAD, 0, 0, _NUMBER),
+            (_IF_EQUAL, 0, 1, _CLONE3),
+            (_RETURN, 0, 0, _ERRNO | errno.ENOSYS),
+            (_IF_EQUAL, 1, 0, _CLONE[machine]),
+            (_IF_EQUAL, 0, 4, _UNSHARE[machine]),
+            (_LOAD, 0, 0, _CLONE_FLAGS),
+            (_AND, 0, 0, _CLONE_NEWUSER),
+            (_IF_EQUAL, 0, 1, _CLONE_NEWUSER),
+            (_RETURN, 0, 0, _ERRNO | errno.EPERM),
             (_RETURN, 0, 0, _ALLOW),
         ]
     )

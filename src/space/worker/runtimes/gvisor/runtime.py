@@ -49,6 +49,8 @@ _SKIP_VALIDATION_FLAG = "--restore-spec-validation=ignore"
 _SETUID_FLAG = "--allow-suid"
 
 _POLLS_UNTIL = "20260622"
+# The earliest release known to give the root of a user namespace no power over the guest's network.
+_SAFE_USER_NAMESPACES_FROM = "20260817"
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
@@ -320,6 +322,8 @@ class Gvisor(Runtime):
     ) -> None:
         assert slot.guest_network
         env = ["space_has_setuid=1"] if _SETUID_FLAG in self.environment.boot.arguments else []
+        if (date := release.date_of(self.environment.runtime.version)) and date >= _SAFE_USER_NAMESPACES_FROM:
+            env.append("space_has_user_namespaces=1")
         bundle.write(slot.directory, shape, storage, f"/proc/self/fd/{slot.guest_network.fileno()}", env)
         action = ["restore", "--image-path=/snapshot"] if snapshot else ["run"]
         runsc = self._runsc(*action, "--detach", "--bundle", bundle.DIRECTORY)
@@ -349,7 +353,7 @@ class Gvisor(Runtime):
             await wait_readable(started)
         finally:
             os.close(started)
-        if (date := release.date_of(self.environment.runtime.version)) and date < stubs.FIXED_IN:
+        if date and date < stubs.FIXED_IN:
             stubs.lower_priority(slot.cgroup)
 
 
