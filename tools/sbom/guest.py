@@ -40,6 +40,8 @@ def bill(builder: ImageBuilder) -> Bom:
 def _unpacked(tree: Path) -> Iterator[PackageURL]:
     """Nothing in it was installed, so dpkg has no record. Each changelog names a source package."""
     for directory in (tree / "usr/share/doc").iterdir():
+        if not (directory / "copyright").exists():  # No package's own, as `perl` is only perl-base's.
+            continue
         changelogs = [directory / name for name in ("changelog.Debian.gz", "changelog.gz")]
         first_lines = (_first_line(path) for path in changelogs if path.exists())
         if not (match := re.match(r"(\S+) \((\S+)\) ", next(first_lines, ""))):
