@@ -11,11 +11,9 @@ GROUPS = {
     "gateway": r"gateway/",
     "gvisor": r"worker/runtimes/[^[]*\[gvisor",
     "qemu": r"worker/runtimes/[^[]*\[qemu",
-    "stock": r"interpreter/|builds/test_stock\.py",
 }
 # These start first, so that no worker is left running one of them alone at the end.
 LONGEST = (
-    "stock",
     "qemu",
     "gateway",
     "cluster",

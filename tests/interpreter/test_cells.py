@@ -11,7 +11,7 @@ from space.model.template import START_PROCESS_ID
 from tests.harness.waiting import eventually
 
 # Its first test builds the template, which a busy host does many times more slowly.
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
 
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4], label='up'); plt.title('Rise');"
 DRAW = "import random, numpy; print(random.random(), numpy.random.rand())"

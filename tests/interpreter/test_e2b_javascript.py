@@ -2,7 +2,7 @@ import pytest
 
 from tests.harness import e2b, node
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 def test_e2bs_javascript_interpreter_sdk_works(builder, create):

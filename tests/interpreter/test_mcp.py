@@ -14,7 +14,7 @@ PIL.Image.fromarray(numpy.random.randint(256, size=(500, 500, 3), dtype="uint8")
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_runs_code_and_sees_its_plots(builder):
     with listening(builder) as (_, url):
         asyncio.run(converse(url))
