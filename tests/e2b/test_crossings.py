@@ -33,6 +33,14 @@ def test_a_name_is_a_snapshots_or_a_templates(server):
         assert {each["sandboxID"] for each in listed} & {box.id, copy.id} == {found.id}
 
 
+def test_a_template_starts_by_its_listed_build_id_although_no_such_build_is_recorded(server):
+    """So it is with any template a week after its build. Harbor always starts one by this id."""
+    [tag] = server.http.get("/templates/base/tags").json()
+    assert Box(server, templateID=f"base:{tag['buildID']}").native.run("echo up").stdout == "up\n"
+    unknown = {"templateID": f"base:{UUID(int=1)}"}
+    assert "not found" in refused(server.http.post("/sandboxes", json=unknown), 404)
+
+
 def test_a_native_fork_has_no_public_port_and_no_deadline(server):
     box = Box(server, timeout=600)
     sites.serve(box.native)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Annotated
+from uuid import UUID
 
 from space.api.dependencies import Builds, CurrentCaller, Snapshots, Templates, construct
 from space.api.e2b.addresses import find_id
@@ -62,7 +63,11 @@ class NameResolver:
         if not tag:
             return name
         if re.fullmatch(UUID_PATTERN, tag):
-            if not (digest := (await self.builds.get(self.caller, f"{IdKind.BUILD}_{tag}")).digest):
+            try:
+                digest = (await self.builds.get(self.caller, f"{IdKind.BUILD}_{tag}")).digest
+            except NotFound:  # Once a build's record is gone, it is listed with its digest's start for an id.
+                digest = f"sha256:{UUID(tag).hex}"
+            if not digest:
                 raise missing(text)
             return f"{name}@{digest}"
         reference = f"{name}:{translate_tag(tag)}"
