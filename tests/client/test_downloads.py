@@ -1,16 +1,23 @@
-"""How much a guest can make a download write."""
+"""What a guest can make a download write."""
 
 import io
+import os
 import tarfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from space import Client, InvalidRequest, Sandbox
 from space.cli import file_locations
 from space.cli import files as cli
+from space.client.unpacking import Unpacker
 from space.model.errors import GuestError
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
+from tests.harness.oci import layer
 from tests.harness.scripted import answer_with, reply
 
 
@@ -90,3 +97,31 @@ def test_cp_takes_the_limit_as_a_size(sending, tmp_path, monkeypatch):
         [str(tmp_path), "box:it", "--max-size", "1M"],
     ):
         assert "Invalid value for --max-size" in cp(*arguments).output
+
+
+def test_links_that_could_lead_outside_are_left_out_on_request(sending, tmp_path):
+    inside = {"near": "file", "a/up": "../file", "a/b/far": "../.././a/up", "a/top": ".."}
+    outside = {"absolute": "/file", "out": "../file", "a/out": "../../file", "through": "a/top/../file"}
+    body = layer("file", *(f"{name} -> {target}" for name, target in (inside | outside).items()))
+
+    def links_after(name, **options):
+        sending("directory", body).files.download("it", top := tmp_path / name, **options)
+        return {str(each.relative_to(top)) for each in top.rglob("*") if each.is_symlink()}
+
+    assert links_after("all") == inside.keys() | outside.keys()
+    assert links_after("safe", outside_links=False) == inside.keys()
+
+
+def paths_of(*parts):
+    return st.lists(st.sampled_from(parts), min_size=1, max_size=3).map("/".join)
+
+
+@given(st.lists(st.tuples(paths_of("a", "b"), paths_of("a", "b", "..", ".")), max_size=6))
+def test_no_series_of_such_downloads_makes_a_link_to_the_outside(tmp_path_factory, links):
+    top = tmp_path_factory.mktemp("links").resolve()
+    for name, target in links:
+        with suppress(GuestError), Unpacker(top, outside_links=False) as unpacker:
+            unpacker.feed(layer(f"{name} -> {target}"))
+            unpacker.finish()
+    for each in top.rglob("*"):
+        assert not each.exists() or Path(os.path.realpath(each)).is_relative_to(top)

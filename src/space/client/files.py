@@ -279,11 +279,13 @@ class AsyncFiles:
         gitignore: bool = False,
         on_progress: Progress | None = None,
         max_bytes: int | None = DEFAULT_MAX_DOWNLOAD_BYTES,
+        outside_links: bool = True,
     ) -> None:
         """Copies a file or directory out. Whatever the guest sends, nothing lands outside `destination`.
 
         It raises GuestError rather than put more than `max_bytes` of content on disk. None is no limit.
-        `exclude` and `gitignore` are as in `upload`.
+        `exclude` and `gitignore` are as in `upload`. Without `outside_links`, it leaves out the symbolic
+        links that could lead out of `destination`, so that a program can safely open what it finds there.
         """
         from space.client.unpacking import too_large
 
@@ -304,7 +306,7 @@ class AsyncFiles:
 
         if info.is_directory:
             await self._download_directory(
-                source, local, write_counted, max_bytes, _listed(exclude), gitignore
+                source, local, write_counted, max_bytes, _listed(exclude), gitignore, outside_links
             )
             return
         if local.is_dir():
@@ -342,6 +344,7 @@ class AsyncFiles:
         max_bytes: int | None,
         exclude: builtins.list[str],
         gitignore: bool,
+        outside_links: bool,
     ) -> None:
         from space.client import archives
         from space.client.unpacking import Unpacker
@@ -350,7 +353,7 @@ class AsyncFiles:
         url = self._url("/archive", source, exclude=exclude, gitignore="true" if gitignore else None)
         reply = await self._http.open("GET", url)
         try:
-            with Unpacker(local, max_bytes=max_bytes, keep=keep) as unpacker:
+            with Unpacker(local, max_bytes=max_bytes, keep=keep, outside_links=outside_links) as unpacker:
                 while part := await self._next(reply):
                     write_counted(unpacker.feed, part)
                 unpacker.finish()

@@ -14,6 +14,7 @@ import stat
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -42,13 +43,20 @@ class Unpacker:
     """Writes an archive into `destination` as it arrives. `max_bytes` bounds the sum of its files' sizes.
 
     After a failure, the members that were complete stay and no temporary file does. A member that `keep`
-    skips is a failure, since the guest was asked to leave it out.
+    skips is a failure, since the guest was asked to leave it out. Without `outside_links`, symbolic links
+    that could lead out of the destination are left out.
     """
 
     def __init__(
-        self, destination: Path, *, max_bytes: int | None = None, keep: Filter | None = None
+        self,
+        destination: Path,
+        *,
+        max_bytes: int | None = None,
+        keep: Filter | None = None,
+        outside_links: bool = True,
     ) -> None:
         self._keep = keep
+        self._outside_links = outside_links
         self._destination = destination
         self._tree = _Tree(Path(os.path.realpath(destination)))
         self._max_bytes = max_bytes
@@ -160,7 +168,10 @@ class Unpacker:
                 raise too_large(self._max_bytes)
             self._content_left, self._padding_left = member.size, -member.size % BLOCK
         self._require_wanted(member)
-        self._tree.add(member)
+        if member.issym() and not self._outside_links and not _stays_inside(member):
+            self._tree.count(member.name)
+        else:
+            self._tree.add(member)
 
     def _require_wanted(self, member: tarfile.TarInfo) -> None:
         if not (self._keep and _relative(member.name)):
@@ -228,6 +239,19 @@ def _relative(name: str) -> str:
     return "/".join(parts)
 
 
+def _stays_inside(link: tarfile.TarInfo) -> bool:
+    """Whether a link goes up through its own real parents and then only down, where all links do the same.
+
+    A later `..` could follow another link, and so lead anywhere.
+    """
+    target = _local(link.linkname)
+    parts = [part for part in target.split("/") if part not in ("", ".")]
+    down = list(dropwhile("..".__eq__, parts))
+    if target.startswith("/") or ".." in down or (_ON_WINDOWS and any(map(INVALID_ON_WINDOWS.search, down))):
+        return False
+    return len(parts) - len(down) <= _relative(link.name).count("/")
+
+
 def _status(path: Path) -> os.stat_result | None:
     try:
         return path.lstat()
@@ -249,7 +273,7 @@ class _Tree:
 
     def add(self, member: tarfile.TarInfo) -> None:
         name = _relative(member.name)
-        self._count(name)
+        self.count(name)
         self._make_top()
         if member.isdir():
             self._directory(name, member)
@@ -299,7 +323,7 @@ class _Tree:
                 self._temporary.unlink()
         self._open = self._temporary = None
 
-    def _count(self, name: str) -> None:
+    def count(self, name: str) -> None:
         self._entries += 1
         self._names_bytes += len(os.fsencode(name))
         if self._entries > MAX_ENTRIES:
@@ -321,7 +345,7 @@ class _Tree:
         for parent in parents:
             path /= parent
             if not (status := _status(path)):
-                self._count(parent)
+                self.count(parent)
                 path.mkdir()
             elif not is_real_directory(status):
                 raise GuestError(f"{printable(name)} would be written through a link or a file")
