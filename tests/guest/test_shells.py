@@ -133,7 +133,7 @@ async def test_redirections_of_the_standard_streams_last_for_one_call(host):
 async def test_no_option_or_definition_shows_or_breaks_the_agents_lines(host):
     assert await host.run("set -x") == Outcome(0)
     assert (await host.run("echo hi")).stderr.lstrip(b"+") == b" echo hi\n"
-    await host.run("set +x -auC; IFS=1; PATH=; PS1='$(exit 1)'; PROMPT_COMMAND='echo prompt'")
+    await host.run("set +x -auC; IFS=0123456789; PATH=; PS1='$(exit 1)'; PROMPT_COMMAND='echo prompt'")
     await host.run("echo() { :; }; printf() { :; }; test() { :; }; kill() { :; }; alias .=no :=no command=no")
     assert (await host.run(r"while \:; do \:; done", timeout_s=0.01)).status == "timed_out"
     assert await host.run(r"\command echo fine") == Outcome(0, b"fine\n")

@@ -36,7 +36,7 @@ __space_abort() {
     set +e
     command trap >>"$__space_directory/traps"
     command trap - INT
-    command kill -s INT $$
+    command kill -s INT "$$"
     : # Bash acts on it only before a command, and forgets it at the end of a trap.
 }
 
