@@ -53,6 +53,8 @@ def pytest_collection():
 
 
 def pytest_itemcollected(item):
+    if "framework" in item.fixturenames:
+        item.add_marker("integrations")
     if unit.is_unit_test(item):
         item.add_marker("unit")
 
@@ -72,8 +74,8 @@ def pytest_runtest_logreport(report):
 
 def pytest_xdist_auto_num_workers(config):
     """Three workers keep two cores busy, since tests spend part of their time waiting."""
-    is_serial = config.option.markexpr in ("browser", "exhaustive", "firecracker", "hosts", "soak")
-    if is_serial or config.option.file_or_dir or config.option.keyword:
+    serial = ("browser", "exhaustive", "firecracker", "hosts", "integrations", "soak")
+    if config.option.markexpr in serial or config.option.file_or_dir or config.option.keyword:
         return 0
     return 2 if config.option.markexpr == "kubernetes" else 3
 

@@ -18,6 +18,7 @@ WANTED = {
     "mdbook": ["mdbook=0.5"],
     "minio": ["minio-server"],
     "node": ["nodejs>=22"],
+    "python-3.12": ["python=3.12"],
 }
 _PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _CREATE = ("micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge")

@@ -5,7 +5,16 @@ import sys
 
 from space.linux.jail import NOBODY
 
-_OTHER_SUITES = {"browser", "exhaustive", "firecracker", "hosts", "kubernetes", "slow", "soak"}
+_OTHER_SUITES = {
+    "browser",
+    "exhaustive",
+    "firecracker",
+    "hosts",
+    "integrations",
+    "kubernetes",
+    "slow",
+    "soak",
+}
 
 HINT = (
     "This test ran without root, because it does not use the fixture `requires_root`. If it needs root, "
