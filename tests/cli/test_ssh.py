@@ -48,6 +48,9 @@ def test_space_ssh_runs_a_command_as_exec_would_on_a_remote_server(shared_server
     )
     assert (done.returncode, done.stderr) == (7, b"oops\n")
     assert done.stdout == box.run(facts).stdout.encode() + DATA
+    logs = shared_server.cli("logs", box.id)
+    assert "$ /.space/ssh/serve" in logs.stderr
+    assert "SSH-2.0" not in logs.stdout
 
 
 def test_a_user_gets_a_terminal_and_what_it_leaves_running_stays(client, box):

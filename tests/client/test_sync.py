@@ -68,6 +68,11 @@ class Pair:
         self.count = count
 
 
+@pytest.fixture(autouse=True)
+def _without_flushing_the_hosts_disks(monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)
+
+
 def cut():
     raise ServiceUnavailable("the connection was cut")
 
@@ -137,6 +142,15 @@ def test_a_change_between_the_scan_and_the_copy_is_not_overwritten(tmp_path, cal
     pair.before[call] = lambda: write_tree(getattr(pair, late), changes)
     pair.sync()
     assert sorted(pair.both().values()) == sorted(["first", "first new", *changes.values()])
+
+
+def test_downloads_are_on_disk_before_they_count_as_agreed(tmp_path, monkeypatch):
+    pair, steps = Pair(tmp_path), []
+    write_tree(pair.guest, {"new": "work"})
+    monkeypatch.setattr(os, "sync", lambda: steps.append(read_tree(pair.local)))
+    pair.before["commit"] = lambda: steps.append("commit")
+    pair.sync()
+    assert steps == [{"new": "work"}, "commit"]
 
 
 def test_a_rollback_of_the_sandbox_takes_nothing_from_the_user(tmp_path):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from space.cli import values
+from space.cli import ssh_proxy, values
 from space.cli.command_names import elapsed, outcome, process_id_of, short_id
 from space.cli.lookup import id_of, open_http
 from space.cli.sandboxes import One
@@ -157,6 +157,8 @@ class _Reader:
         if not (progress := self._progress.get(command.id)):
             progress = self._progress[command.id] = _Progress(self._first_offset(command) if is_first else 0)
             self._print_heading(command)
+        if command.command[:1] == [ssh_proxy.SERVE]:  # Its output is the encrypted connection.
+            progress.offset = command.output_bytes
         if progress.offset < command.output_bytes:
             self._print_heading(command)
         if not command.saved_at:  # A rollback can shorten the output. A saved copy may only be behind.

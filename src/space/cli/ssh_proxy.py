@@ -15,7 +15,7 @@ from space.client.transport import finish
 from space.model.errors import FailedPrecondition, OperationFailed, SpaceError
 from space.model.text import printable
 
-_SERVE = "/.space/ssh/serve"
+SERVE = "/.space/ssh/serve"
 _NOT_FOUND = 127
 _READ_BYTES = 64 * 1024
 _READS_IN_A_WRITE = 8
@@ -29,7 +29,7 @@ _CHECK_SIGNALS_EVERY_S = 0.5
 def relay(sandbox_id: str, login: str, user: str | None) -> None:
     with open_http() as http:
         starting = commands.start(
-            http, sandbox_id, [_SERVE, login], {"user": user, "stdin": True}, attached=True
+            http, sandbox_id, [SERVE, login], {"user": user, "stdin": True}, attached=True
         )
         _Relay(Process(finish(starting))).run()
 

@@ -4,9 +4,26 @@ import warnings
 
 import pytest
 
+from tests.harness.waiting import eventually
+
 _MOUNTS_OVERLAY = """
 cd "$(mktemp -d)" && mkdir lower upper work both && touch lower/a upper/b
 mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay both && ls both
+"""
+_FUSE_SERVER_THAT_WAITS = """
+import ctypes, errno, os, struct, time
+fuse = os.open("/dev/fuse", os.O_RDWR)
+options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % fuse
+assert ctypes.CDLL(None).mount(b"waits", b"/mnt", b"fuse", 0, options) == 0
+def reply(request, error, body=b""):
+    os.write(fuse, struct.pack("Ii", 16 + len(body), -error) + request[8:16] + body)
+reply(os.read(fuse, 2**18), 0, struct.pack("II16x", 7, 22))
+print("mounted", flush=True)
+request = os.read(fuse, 2**18)
+print("asked", flush=True)
+while not os.path.exists("/go"):
+    time.sleep(0.1)
+reply(request, errno.EDOM)
 """
 
 
@@ -18,6 +35,19 @@ def test_a_module_is_loaded_when_it_is_needed(virtual_machine):
     assert virtual_machine.run(_MOUNTS_OVERLAY).check().stdout == "a\nb\n"
     virtual_machine.run("true </dev/fuse && true </dev/net/tun", user="user").check()
     assert loaded() & {"overlay", "bridge", "tun"} == {"overlay", "tun"}
+
+
+@pytest.mark.exhaustive
+def test_a_process_that_waits_for_a_fuse_server_comes_through_a_suspend(virtual_machine):
+    sandbox = virtual_machine
+    server = sandbox.spawn(["python3", "-c", _FUSE_SERVER_THAT_WAITS])
+    eventually(lambda: "mounted" in server.output().stdout, "the mount")
+    client = sandbox.spawn("cat /mnt/file")
+    eventually(lambda: "asked" in server.output().stdout, "the request")
+    sandbox.suspend()
+    sandbox.wake()
+    sandbox.files.write("/go", "")
+    assert "Numerical argument out of domain" in client.wait().stderr
 
 
 def test_a_snapshot_has_a_bridge_or_says_that_it_has_only_files(create, runtime):

@@ -22,6 +22,7 @@ from space.guest.kernels.interface import (
 from space.guest.kernels.page_cache import PageCacheReclaimer
 
 _WORKLOAD = CGROUPS / "workload"
+_FREEZE_WAIT_S = 5
 _OOM_SCORE = "/proc/self/oom_score_adj"
 _AGENT_GROWTH_BYTES = 6 * 1024 * 1024
 # The commands' share of the kernel's tasks, and the share up to which a new command still starts.
@@ -75,7 +76,11 @@ class LinuxKernel:
 
     async def freeze(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("1")
-        await _wait_event(_WORKLOAD, "frozen 1")
+        # A process that waits for a frozen one, such as a FUSE server, never counts as frozen. It cannot
+        # leave the kernel without freezing either.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FREEZE_WAIT_S):
+                await _wait_event(_WORKLOAD, "frozen 1")
 
     def thaw(self) -> None:
         (_WORKLOAD / "cgroup.freeze").write_text("0")
