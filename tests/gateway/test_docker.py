@@ -178,7 +178,7 @@ def test_an_idle_daemon_lets_the_sandbox_be_suspended(docker_server, runtime):
     with docker_server.client.create("docker", runtime=runtime, idle_timeout="1h") as idle:
         run(idle, "docker info")
         idle.set_timeout(15)
-        eventually(lambda: idle.info().status == "suspended", "the idle policy")
+        eventually(lambda: idle.info().state == "suspended", "the idle policy")
         idle.set_timeout("1h")
         assert run(idle, "docker ps --quiet") == ""
 
