@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from space.model.errors import HostError
+from space.model.errors import HostError, ServiceUnavailable
 
 DEFAULT_DATA_DIR = Path("/var/lib/space")
 DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
@@ -49,6 +50,10 @@ class Installation:
 
     @classmethod
     def configured(cls) -> Self:
+        if sys.platform != "linux":  # On Windows, any user could put a URL where a server's would be.
+            raise ServiceUnavailable(
+                "no server is configured, and one runs only on Linux: set SPACE_API_URL and SPACE_API_KEY"
+            )
         data_dir = os.environ.get("SPACE_DATA_DIR") or read_config().get("data_dir", DEFAULT_DATA_DIR)
         return cls(Path(str(data_dir)).expanduser().resolve())
 
@@ -182,13 +187,15 @@ class Installation:
 
 
 def _is_locked(path: Path) -> bool:
-    try:
-        import fcntl  # Here, because the SDK also runs on Windows.
+    if sys.platform == "win32":
+        return False
+    import fcntl
 
+    try:
         with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except (FileNotFoundError, ImportError):
+    except FileNotFoundError:
         pass
     return False

@@ -11,7 +11,7 @@ import pytest
 from space.client import unpacking
 from space.client.archives import PIECE_BYTES, pack, size_of
 from space.client.unpacking import Unpacker
-from space.model.errors import GuestError, InvalidRequest
+from space.model.errors import GuestError, HostError, InvalidRequest
 
 END = bytes(1024)
 
@@ -177,6 +177,16 @@ def test_a_filesystem_that_ignores_case_gives_no_way_out(inside, monkeypatch):
     monkeypatch.setattr(Path, "lstat", lambda path: lstat(path.with_name(path.name.lower())))
     with pytest.raises(GuestError, match="through a link"):
         unpack(inside, OUT + member("OUT/x") + END)
+
+
+@pytest.mark.parametrize("kind", [REGTYPE, DIRTYPE, SYMTYPE])
+def test_names_that_differ_only_in_case_do_not_replace_each_other(inside, monkeypatch, kind):
+    lstat = Path.lstat
+    monkeypatch.setattr(Path, "lstat", lambda path: lstat(path.with_name(path.name.lower())))
+    unpack(inside, member("a", data=b"old") + member("b", LNKTYPE, "a") + member("a", data=b"newer") + END)
+    with pytest.raises(HostError, match="A would replace another file"):
+        unpack(inside, member("a", data=b"kept") + member("A", kind, "b") + END)
+    assert sorted(path.read_text() for path in inside.iterdir()) == ["kept", "old"]
 
 
 @pytest.mark.parametrize("name", ["..\\x", "C:x", "a/C:/x", "a:stream", ".. /x", "a.", "NUL", "a/com1.txt"])

@@ -1,6 +1,7 @@
 """The arguments with which commands name a sandbox's files."""
 
 import re
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,8 +11,9 @@ from space.cli.sandboxes import connected
 if TYPE_CHECKING:
     from space.client.files import Files
 
-# Not a path such as ./a:b, nor C:\ on Windows.
-REMOTE = re.compile(r"(?![A-Za-z]:\\)([^/:]+):(.*)", re.DOTALL)
+# Not a path such as ./a:b, nor on Windows one such as C:/a or \\?\C:\a.
+_SANDBOX = r"(?![A-Za-z]:)([^/\\:]+)" if sys.platform == "win32" else r"(?![A-Za-z]:\\)([^/:]+)"
+REMOTE = re.compile(f"{_SANDBOX}:(.*)", re.DOTALL)
 
 Location = Annotated[str, typer.Argument(metavar="SANDBOX:PATH")]
 Exclude = Annotated[

@@ -1,5 +1,6 @@
 """Commands for a sandbox's files."""
 
+import os
 import posixpath
 import stat
 import sys
@@ -12,6 +13,7 @@ import typer
 from space.cli import file_tools, options, progress, values
 from space.cli.file_locations import REMOTE, Exclude, Gitignore, Location, open_location
 from space.cli.output import json_of, local_time, print_json, print_table
+from space.client.unpacking import INVALID_ON_WINDOWS
 from space.model.errors import NotFound
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 from space.model.text import printable
@@ -131,7 +133,7 @@ def _upload(source: str, files: "Files", path: str, exclude: list[str], gitignor
     with progress.bar(printable(source, 40)) as (on_progress, _):
         files.upload(
             source,
-            posixpath.join(path, _name(source)) if is_directory else path,
+            posixpath.join(path, _name(source.replace(os.sep, "/"))) if is_directory else path,
             exclude=exclude,
             gitignore=gitignore,
             on_progress=on_progress,
@@ -145,9 +147,11 @@ def _download(
         files.read_into(path, sys.stdout.buffer.write)
         return
     target = Path(destination)
-    name = _name(path) if target.is_dir() or destination.endswith("/") else ""
+    name = _name(path) if target.is_dir() or destination.endswith(("/", os.sep)) else ""
     if path.rstrip("/") == "~":  # A local directory of that name would invite `rm -r ~`.
         name = name and "home"
+    if sys.platform == "win32" and INVALID_ON_WINDOWS.search(name):
+        raise typer.BadParameter(f"{printable(name)} cannot be a name on Windows; give the copy another")
     # The user named the directory, and not this. An earlier copy may have left it as a link to anywhere.
     if name and (target := target / name).is_symlink():
         raise typer.BadParameter(f"{target} is a link; to write where it leads, give that as the destination")

@@ -15,9 +15,9 @@ from functools import partial
 from queue import Empty, Queue, SimpleQueue
 from threading import Lock, Thread, Timer
 
-from space.cli import keyboard
+from space.cli import keyboard, windows_streams
 from space.cli.lookup import open_http
-from space.client import commands, sandboxes
+from space.client import commands, sandboxes, signals
 from space.client.commands import Process
 from space.client.http import Http
 from space.client.options import Argv, CommandOptions, SandboxOptions
@@ -30,7 +30,8 @@ from space.model.text import printable
 TIMED_OUT = 124
 
 _NOT_FOUND = 127
-_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_HANG_UP, _BROKEN_PIPE = signals.ON_LINUX["HUP"], signals.ON_LINUX["PIPE"]
 _SLOW_START_S = 3
 _MAX_DENIALS = 10
 _HANG_UP_TIMEOUT_S = 2
@@ -116,13 +117,13 @@ class Foreground:
             with keyboard.raw(lambda: self._inbox.put(self._resize)) if is_terminal else nullcontext():
                 self._wait_end(process)
         except keyboard.TerminalClosed:
-            self._start(partial(_forward_signal, number=signal.SIGHUP), process).join(_HANG_UP_TIMEOUT_S)
-            return 128 + signal.SIGHUP
+            self._start(partial(_forward_signal, number=_HANG_UP), process).join(_HANG_UP_TIMEOUT_S)
+            return 128 + _HANG_UP
         except OSError as error:
             process.detach()
             process.kill()
             if isinstance(error, BrokenPipeError):
-                return 128 + signal.SIGPIPE
+                return 128 + _BROKEN_PIPE
             raise
         code = _exit_code(process.wait(), options.get("timeout"))
         is_one_line = not isinstance(argv, str) and len(argv) == 1 and " " in str(argv[0])
@@ -186,9 +187,8 @@ def _run_with_signals(work: Callable[[Http, Foreground], int]) -> int:
     relay = Foreground()
     with open_http() as http, ExitStack() as handlers:
         try:
-            for number in _RELAYED:
-                if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                    handlers.callback(signal.signal, number, signal.signal(number, relay.on_signal))
+            for number in signals.to_handle(*_RELAYED):
+                handlers.callback(signal.signal, number, signal.signal(number, relay.on_signal))
             return work(http, relay)
         except Interrupted:
             return 128 + relay.signals[-1]
@@ -260,6 +260,9 @@ def _print_denials(http: Http, sandbox_id: str) -> None:
 
 
 def _write(fd: int, data: bytes) -> None:
+    if sys.platform == "win32":
+        windows_streams.write(fd, data)
+        return
     rest = memoryview(data)
     while rest:
         select.select([], [fd], [])  # Whoever shares the descriptor may have made it non-blocking.

@@ -10,6 +10,7 @@ import typer
 from space.cli import local_server
 from space.cli.options import Json, Yes, require_local
 from space.cli.output import json_of, print_json
+from space.client import signals
 from space.installation import Installation
 from space.model.errors import HostError
 
@@ -87,9 +88,8 @@ def up(
         egress_private_cidr=egress_private_cidr,
         controller=controller,
     )
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
-            signal.signal(number, signal.default_int_handler)
+    for number in signals.to_handle("SIGTERM", "SIGHUP"):
+        signal.signal(number, signal.default_int_handler)
     supervisor = local_server.start(settings, yes, join)
     notify_ready()
     if supervisor and not detach:

@@ -3,8 +3,12 @@
 import os
 import select
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+
+from space.cli import windows_streams
+from space.model.errors import HostError
 
 _CHUNK_BYTES = 512 * 1024
 
@@ -35,6 +39,8 @@ class Escape:
 
 
 def has_input() -> bool:
+    if sys.platform == "win32":  # It has no background jobs, and cannot tell a pipe from NUL by its status.
+        return True
     with suppress(OSError):
         if os.isatty(0):
             return os.tcgetpgrp(0) == os.getpgrp()  # Reading would stop a background job.
@@ -44,6 +50,8 @@ def has_input() -> bool:
 
 def read() -> bytes:
     """Blocks until there is input. An error counts as the end of the input."""
+    if sys.platform == "win32":
+        return windows_streams.read(_CHUNK_BYTES)
     while True:
         try:
             select.select([0], [], [])  # Whoever shares the descriptor may have made it non-blocking.
@@ -63,12 +71,22 @@ def size() -> tuple[int, int]:
     return 80, 24
 
 
+def require_raw_mode() -> None:
+    if sys.platform == "win32":
+        raise HostError(
+            "on Windows, this command cannot connect your console to a sandbox's terminal",
+            hint="Use `space ssh SANDBOX`.",
+        )
+
+
 @contextmanager
 def raw(on_resize: Callable[[], object]) -> Iterator[None]:
     """Puts the terminal in raw mode, so that every key goes to the command, Ctrl-C too.
 
     `on_resize` runs in a signal handler.
     """
+    if sys.platform == "win32":
+        raise NotImplementedError  # See `require_raw_mode`.
     import termios
     import tty
 

@@ -84,6 +84,8 @@ def _command(given: Arguments) -> Argv:
 def _command_options(given: Arguments) -> CommandOptions:
     if given.interactive and given.no_stdin:
         raise values.bad_value("it cannot go with --no-stdin", "--interactive")
+    if given.tty and not (given.no_stdin or given.detach) and os.isatty(0):
+        keyboard.require_raw_mode()
     env = values.variables(given.env, given.env_file)
     if given.tty and "TERM" in os.environ:
         env = {"TERM": os.environ["TERM"]} | env

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -23,7 +24,9 @@ def json_of(value: object, indent: int | None = None) -> str:
 
 
 def local_time(moment: datetime | None) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else ""
+    with suppress(OSError):  # Windows knows no local time before 1970, and a file may be older.
+        moment = moment and moment.astimezone()
+    return f"{moment:%Y-%m-%d %H:%M}" if moment else ""
 
 
 def print_list(listed: object, as_json: bool, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import signal
-import threading
+import time
 from contextlib import ExitStack, suppress
 from typing import Annotated
 
@@ -44,7 +44,8 @@ def port_forward(
                 target.ports.forward(int(port), local_port=local_port, host=address, on_error=report)
             )
             print(f"{forward.host}:{forward.port} -> {port}", flush=True)
-        threading.Event().wait()
+        while True:  # On Windows, Ctrl-C ends a sleep, but not a wait for a lock.
+            time.sleep(3600)
 
 
 @group.command("open")

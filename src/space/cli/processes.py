@@ -12,7 +12,7 @@ from space.cli.command_names import SHORT_ID_CHARS, elapsed, outcome, process_id
 from space.cli.lookup import id_of, open_http
 from space.cli.output import print_json, print_table
 from space.cli.sandboxes import SANDBOX_HELP, One
-from space.client import history
+from space.client import history, signals
 from space.client.commands import AsyncProcess
 from space.client.history import BackgroundProcess, CommandInfo, command_line
 from space.client.http import Http
@@ -24,20 +24,6 @@ app = typer.Typer()
 
 _SHOWN_CHARS = 60
 _WHOLE_CHARS = 8192
-# Linux's numbers, whatever this machine's are.
-_SIGNALS = {
-    "HUP": 1,
-    "INT": 2,
-    "QUIT": 3,
-    "ABRT": 6,
-    "KILL": 9,
-    "USR1": 10,
-    "USR2": 12,
-    "ALRM": 14,
-    "TERM": 15,
-    "CONT": 18,
-    "STOP": 19,
-}
 
 
 @app.command()
@@ -146,7 +132,7 @@ def _kill(http: Http, sandbox_id: str, target: str, number: int | None) -> None:
         finish(history.kill_background(http, sandbox_id, int(target), number))
         return
     process = AsyncProcess(http, sandbox_id, _origin_or_command(http, sandbox_id, target))
-    finish(process.kill() if number in (None, _SIGNALS["KILL"]) else process.signal(number or 0))
+    finish(process.kill() if number in (None, signals.ON_LINUX["KILL"]) else process.signal(number or 0))
 
 
 def _origin_or_command(http: Http, sandbox_id: str, named: str) -> str:
@@ -165,7 +151,7 @@ def _signal_number(text: str | None) -> int | None:
     name = text.strip().upper().removeprefix("SIG")
     if re.fullmatch("[0-9]{1,2}", name) and 1 <= int(name) <= 64:
         return int(name)
-    if name not in _SIGNALS:
-        problem = f"give a number from 1 to 64, or one of {', '.join(_SIGNALS)}"
+    if name not in signals.ON_LINUX:
+        problem = f"give a number from 1 to 64, or one of {', '.join(signals.ON_LINUX)}"
         raise typer.BadParameter(problem, param_hint="--signal")
-    return _SIGNALS[name]
+    return signals.ON_LINUX[name]

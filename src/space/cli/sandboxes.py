@@ -11,6 +11,7 @@ from space.cli import mounts, options, policies, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import id_of, snapshot_id_of
 from space.cli.output import local_time, print_json, print_list
+from space.client import signals
 from space.model.errors import FailedPrecondition, InvalidRequest, NotFound
 from space.model.idle import IdleAction
 from space.model.text import printable
@@ -171,9 +172,8 @@ def connected(sandbox: str) -> "Sandbox":
 def undoing_if_terminated() -> Iterator[None]:
     """Treats SIGTERM and SIGHUP as Ctrl-C, at which the SDK deletes the sandboxes that it is waiting for."""
     with ExitStack() as handlers:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                handlers.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        for number in signals.to_handle("SIGTERM", "SIGHUP"):
+            handlers.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
 
 

@@ -15,6 +15,7 @@ import typer
 from space.cli import ssh_config
 from space.cli.lookup import id_of
 from space.cli.ssh_config import DEFAULT_LOGIN, DEFAULT_SUFFIX, PROXY_COMMAND
+from space.client.programs import on_path
 from space.model.errors import HostError, InvalidRequest
 from space.model.text import printable
 
@@ -40,9 +41,11 @@ def ssh(
         (config := Path(directory, "config")).write_bytes(
             os.fsencode(ssh_config.entry(DEFAULT_SUFFIX, [], []))
         )
-        with subprocess.Popen(["ssh", "-F", config, destination, *(arguments or ())]) as client:
+        with subprocess.Popen([on_path("ssh"), "-F", config, destination, *(arguments or ())]) as client:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda number, _: client.send_signal(number))
+            if sys.platform == "win32":  # Which cannot pass Ctrl-C on. The console gives it to ssh too.
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise typer.Exit(client.returncode if client.returncode >= 0 else 128 - client.returncode)
 
 

@@ -15,6 +15,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from space.client import saved_logins
+from space.client.programs import on_path
 from space.model.errors import FailedPrecondition, HostError
 from space.model.text import printable
 
@@ -80,7 +81,7 @@ def server_options() -> list[str] | None:
 def install(suffix: str, text: str) -> Path:
     """Saves the entry in a file of its own, and includes that first, since ssh takes the first value."""
     directory = Path.home() / ".ssh"
-    if os.name != "nt" and os.geteuid() == 0 and directory.parent.stat().st_uid != 0:
+    if sys.platform != "win32" and os.geteuid() == 0 and directory.parent.stat().st_uid != 0:
         raise HostError(
             f"{directory.parent} is another user's home, where root's files would shut that user out of ssh",
             hint="Run it without sudo.",
@@ -112,7 +113,7 @@ def install(suffix: str, text: str) -> Path:
 
 def refuse_inherited_settings(suffix: str) -> None:
     """`RemoteForward` and `SendEnv` add up over all the entries that match, so ours cannot turn them off."""
-    probe = ["ssh", "-G", f"space-probe.{suffix}"]
+    probe = [on_path("ssh"), "-G", f"space-probe.{suffix}"]
     shown = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
     settings = [line.partition(" ")[::2] for line in os.fsdecode(shown).splitlines()]
 

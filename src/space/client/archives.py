@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from space.client.paths import guest_mode
 from space.guest.patterns.exclusions import Exclusions
 from space.guest.patterns.wildcards import PatternError
 from space.model.errors import InvalidRequest
@@ -118,7 +119,7 @@ def _members(source: Path, keep: Filter | None) -> Iterator[tuple[_Entry, tarfil
     for entry in _walk(source, keep):
         status = entry.status
         member = tarfile.TarInfo(_archived(entry.name))
-        member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+        member.mode, member.mtime = guest_mode(stat.S_IMODE(status.st_mode)), int(status.st_mtime)
         identity = (status.st_dev, status.st_ino)
         if is_real_directory(status):
             member.type = tarfile.DIRTYPE

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class BlockingTransport:
     def __init__(self, address: ServerAddress) -> None:
         self._may_use_proxy = address.may_use_proxy()
+        self._tls = address.tls_context()
         self._pool: ConnectionPool | HttpxPool
         # httpx takes longer to import than a command takes to run, so it only does what the other cannot.
         if (self._may_use_proxy and _has_proxy()) or not (address.url + address.data_plane_url).isascii():
@@ -25,13 +26,13 @@ class BlockingTransport:
 
             self._pool = httpx_transports.HttpxPool(address)
         else:
-            self._pool = ConnectionPool(address.tls_context())
+            self._pool = ConnectionPool(self._tls)
 
     async def send(self, request: Request) -> Reply:
         return self._pool.send(request)
 
     async def connect(self, url: str, token: str) -> Socket:
-        return BlockingSocket(url, token, self._may_use_proxy)
+        return BlockingSocket(url, token, self._may_use_proxy, self._tls)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
         from space.tasks import in_background  # Here, since it imports asyncio.

@@ -1,6 +1,5 @@
 """The SDK's logic for commands: starting one, and following its events across broken connections."""
 
-import os
 import time
 from binascii import a2b_base64
 from collections.abc import Iterator
@@ -8,12 +7,13 @@ from contextlib import suppress
 from io import BytesIO
 from typing import Any, Self
 
-from space.client import history
+from space.client import history, signals
 from space.client.blocking import Blocking, blocking
 from space.client.frames import ACCEPT, Frames, reader_for
 from space.client.http import MAX_OUTAGE_S, Http, error_from, once, read_json
 from space.client.input import InputSocket
 from space.client.options import Argv, CommandOptions, Duration, given, to_argv
+from space.client.paths import guest_path
 from space.client.results import Output, OutputSoFar, Result, WaitTimedOut
 from space.client.sandboxes import path_of
 from space.client.sse import Events
@@ -111,7 +111,9 @@ class AsyncProcess:
 
     async def signal(self, number: int) -> None:
         """Sends a signal to the command's process group."""
-        await self._http.call("POST", f"{self._path}:signal", {"signal": number}, retry=False)
+        await self._http.call(
+            "POST", f"{self._path}:signal", {"signal": signals.guest_number(number)}, retry=False
+        )
 
     async def kill(self) -> None:
         """Kills the command and all its descendants."""
@@ -286,7 +288,7 @@ async def start(
     if shell is not None:
         body["shell"] = shell
     if "cwd" in body:
-        body["cwd"] = os.fspath(body["cwd"])
+        body["cwd"] = guest_path(body["cwd"])
     if isinstance(body.get("timeout"), int | float):
         body["timeout"] = f"{body['timeout']:.6f}s"
     if size := body.pop("pty", None):

@@ -6,6 +6,7 @@ Closing never waits for a lock, because the garbage collector can close an aband
 import os
 import select
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -116,7 +117,7 @@ class _Connection(HTTPConnection):
         """An idle connection has something to read only if the server has hung up."""
         if self._has_hung_up or self._pid != os.getpid() or time.monotonic() - self.idle_since > MAX_IDLE_S:
             return False
-        if not hasattr(select, "poll"):  # Windows. Elsewhere, `select` fails on descriptors above 1023.
+        if sys.platform == "win32":  # It has no `poll`. Elsewhere, `select` fails on descriptors above 1023.
             return not select.select([self._socket], [], [], 0)[0]
         (poller := select.poll()).register(self._socket, select.POLLIN)
         return not poller.poll(0)

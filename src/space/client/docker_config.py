@@ -3,16 +3,17 @@
 import base64
 import logging
 import os
-import pwd
 import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from space.client.programs import on_path
 from space.installation import decode_text
 from space.model.errors import InvalidRequest
 from space.model.images import DOCKER_HUB, IDENTITY_TOKEN_USER, ImageName, registry_of
@@ -56,8 +57,8 @@ class _HelperResponse(BaseModel):
 class _Source:
     name: str
     config: _Config
-    user: pwd.struct_passwd | None = None
-    """The user that its credential helpers run as, if not the current one."""
+    run_as: dict[str, Any] = field(default_factory=dict)
+    """Options for `subprocess.run`, if its credential helpers run as another user."""
 
 
 def logins_for(images: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -86,7 +87,7 @@ def _sources() -> Iterator[_Source]:
         yield _Source(
             "DOCKER_AUTH_CONFIG", _Config(auths=_parse("DOCKER_AUTH_CONFIG", os.fsencode(text)).auths)
         )
-    for directory, user in _directories().items():
+    for directory, run_as in _directories().items():
         path = directory / "config.json"
         try:
             with path.open("rb") as file:
@@ -96,20 +97,19 @@ def _sources() -> Iterator[_Source]:
         except OSError as error:
             logger.warning("Not using the logins in %s: %s", path, error.strerror)
             continue
-        yield _Source(str(path), _parse(str(path), raw), user)
+        yield _Source(str(path), _parse(str(path), raw), run_as)
 
 
-def _directories() -> dict[Path, pwd.struct_passwd | None]:
+def _directories() -> dict[Path, dict[str, Any]]:
     """Returns root's and the sudo user's directories, since `docker login` often runs without sudo."""
     if named := os.environ.get("DOCKER_CONFIG"):
-        return {Path(named): None}
-    directories: dict[Path, pwd.struct_passwd | None] = {}
+        return {Path(named): {}}
+    directories: dict[Path, dict[str, Any]] = {}
     with suppress(RuntimeError):  # An account with no home.
-        directories[Path.home() / ".docker"] = None
+        directories[Path.home() / ".docker"] = {}
     with suppress(KeyError):
-        if os.geteuid() == 0:
-            user = pwd.getpwnam(os.environ["SUDO_USER"])
-            directories[Path(user.pw_dir, ".docker")] = user
+        if run_as := _as_sudo_user():
+            directories[Path(run_as["env"]["HOME"], ".docker")] = run_as
     return directories
 
 
@@ -130,7 +130,7 @@ def _login(source: _Source, registry: str) -> tuple[str, str] | None:
     helpers, auths = config.helpers or {}, config.auths or {}
     helper_key, stored = _key(helpers, registry, usual), _key(auths, registry, usual)
     if helper := helpers[helper_key] if helper_key else config.store:
-        return _run_helper(helper, helper_key or stored or usual, source.user)
+        return _run_helper(helper, helper_key or stored or usual, source.run_as)
     if not stored:
         return None
     entry = auths[stored]
@@ -151,18 +151,18 @@ def _key(keys: Iterable[str], registry: str, usual: str) -> str | None:
     return usual if usual in found else next(iter(found), None)
 
 
-def _run_helper(helper: str, key: str, user: pwd.struct_passwd | None) -> tuple[str, str] | None:
+def _run_helper(helper: str, key: str, run_as: dict[str, Any]) -> tuple[str, str] | None:
     program = f"docker-credential-{helper}"
     shown = printable(program)
-    if "/" in helper or "\0" in helper:
+    if {"/", os.sep, "\0"} & set(helper):
         raise _UnusableLogin(f"{shown} is not a program's name")
     try:
         done = subprocess.run(
-            [program, "get"],
+            [on_path(program), "get"],
             input=key.encode(),
             capture_output=True,
             timeout=HELPER_TIMEOUT_S,
-            **_run_as(user),
+            **run_as,
         )
     except OSError as error:
         raise _UnusableLogin(f"cannot run {shown}: {error.strerror}") from None
@@ -179,10 +179,13 @@ def _run_helper(helper: str, key: str, user: pwd.struct_passwd | None) -> tuple[
     return (answer.username, answer.secret) if answer.username and answer.secret else None
 
 
-def _run_as(user: pwd.struct_passwd | None) -> dict[str, Any]:
-    """Returns options to run a helper as the user whose file named it, with their keyring. Never as root."""
-    if not user:
+def _as_sudo_user() -> dict[str, Any]:
+    """Returns options to run a helper that the sudo user's file names: with their keyring, never as root."""
+    if sys.platform == "win32" or os.geteuid() != 0:
         return {}
+    import pwd
+
+    user = pwd.getpwnam(os.environ["SUDO_USER"])
     runtime_dir = f"/run/user/{user.pw_uid}"
     env = {name: os.environ[name] for name in ("LANG", "TERM", "DISPLAY") if name in os.environ} | {
         "HOME": user.pw_dir,

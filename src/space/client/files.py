@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 from space.client.blocking import Blocking, blocking
 from space.client.file_results import EditResult, FileInfo, FileLines, FilePage, GlobResult, GrepResult
 from space.client.http import Http, fields_of, once
+from space.client.paths import guest_mode, guest_path, local_mode
 from space.client.sandboxes import path_of
 from space.client.transport import Reply, finish
 from space.client.watches import AsyncWatch, Watch
@@ -46,7 +47,7 @@ class AsyncFiles:
 
     async def stat(self, path: AnyPath) -> FileInfo:
         """Describes a file. A link is described, not followed."""
-        return FileInfo.from_json((await self._call("stat", path=os.fspath(path)))["entry"])
+        return FileInfo.from_json((await self._call("stat", path=guest_path(path)))["entry"])
 
     async def exists(self, path: AnyPath) -> bool:
         try:
@@ -75,7 +76,7 @@ class AsyncFiles:
         self, path: AnyPath = ".", *, depth: int = 1, cursor: str | None = None, limit: int | None = None
     ) -> FilePage:
         """Lists one page. For the next, pass its `next_cursor` with the same path and depth."""
-        page = await self._call("list", path=os.fspath(path), depth=depth, cursor=cursor, limit=limit)
+        page = await self._call("list", path=guest_path(path), depth=depth, cursor=cursor, limit=limit)
         return FilePage([FileInfo.from_json(each) for each in page["entries"]], page.get("next_cursor"))
 
     async def glob(
@@ -94,7 +95,7 @@ class AsyncFiles:
         found = await self._call(
             "glob",
             pattern=pattern,
-            path=os.fspath(path),
+            path=guest_path(path),
             hidden=hidden,
             files_only=files_only,
             exclude=_listed(exclude),
@@ -123,7 +124,7 @@ class AsyncFiles:
         found = await self._call(
             "grep",
             pattern=pattern,
-            path=os.fspath(path),
+            path=guest_path(path),
             literal=literal,
             ignore_case=ignore_case,
             glob=_listed(glob),
@@ -149,7 +150,7 @@ class AsyncFiles:
         edited = await self._call(
             "edit",
             once(),
-            path=os.fspath(path),
+            path=guest_path(path),
             old_text=old_text,
             new_text=new_text,
             replace_all=replace_all,
@@ -158,13 +159,13 @@ class AsyncFiles:
         return EditResult(**fields_of(EditResult, edited))
 
     async def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
-        await self._call("mkdir", once(), path=os.fspath(path), parents=parents)
+        await self._call("mkdir", once(), path=guest_path(path), parents=parents)
 
     async def move(self, path: AnyPath, new_path: AnyPath) -> None:
-        await self._call("rename", once(), old_path=os.fspath(path), new_path=os.fspath(new_path))
+        await self._call("rename", once(), old_path=guest_path(path), new_path=guest_path(new_path))
 
     async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
-        await self._call("remove", once(), path=os.fspath(path), recursive=recursive)
+        await self._call("remove", once(), path=guest_path(path), recursive=recursive)
 
     async def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None) -> bytes:
         content = BytesIO()  # Unlike a bytearray, it gives bytes without a copy.
@@ -195,7 +196,7 @@ class AsyncFiles:
         """Reads up to `limit` lines of a text file, by default 2,000. The first line is 1."""
         read = await self._call(
             "read_lines",
-            path=os.fspath(path),
+            path=guest_path(path),
             start_line=start_line,
             limit=limit,
             max_bytes=max_bytes,
@@ -265,7 +266,7 @@ class AsyncFiles:
             return
         status = local.stat()
         is_regular = stat.S_ISREG(status.st_mode)
-        total, mode = (status.st_size, status.st_mode & 0o777) if is_regular else (None, None)
+        total, mode = (status.st_size, guest_mode(status.st_mode & 0o777)) if is_regular else (None, None)
         await self._put(
             destination, lambda: counted(parts_of(local), total, on_progress), mode, False, retry=is_regular
         )
@@ -319,7 +320,7 @@ class AsyncFiles:
         local.parent.mkdir(parents=True, exist_ok=True)
         # Renamed into place, so a link that an earlier download left there is replaced and not followed.
         temporary = local.with_name(f".space-{secrets.token_hex(6)}")
-        mode = info.mode & 0o777 if info.type == "file" else 0o666
+        mode = local_mode(info.mode & 0o777) if info.type == "file" else 0o666
         try:
             with _created(temporary, mode) as file:
 
@@ -333,7 +334,7 @@ class AsyncFiles:
             temporary.unlink(missing_ok=True)
 
     async def watch(self, path: AnyPath, *, recursive: bool = False) -> AsyncWatch:
-        body = {"path": os.fspath(path), "recursive": recursive, "user": self._user}
+        body = {"path": guest_path(path), "recursive": recursive, "user": self._user}
         return await AsyncWatch(self._http, self._sandbox_id, body).open()
 
     async def _download_directory(
@@ -389,7 +390,7 @@ class AsyncFiles:
     def _url(self, route: str, path: AnyPath, **more: str | builtins.list[str] | None) -> str:
         query = {
             name: value
-            for name, value in {"path": os.fspath(path), "user": self._user, **more}.items()
+            for name, value in {"path": guest_path(path), "user": self._user, **more}.items()
             if value is not None
         }
         return (

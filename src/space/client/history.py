@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from space.client.http import Http, fields_of, segment
 from space.client.options import duration
 from space.client.sandboxes import all_pages, path_of
+from space.client.signals import guest_number
 
 MAX_WAIT_S = 30
 """For one request, well within the time after which a silent server counts as lost."""
@@ -124,4 +125,4 @@ async def list_background(http: Http, sandbox_id: str, *, wake: bool) -> list[Ba
 
 async def kill_background(http: Http, sandbox_id: str, pid: int, signal: int | None) -> None:
     path = f"{path_of(sandbox_id)}/background-processes/{pid:d}:kill"
-    await http.call("POST", path, None if signal is None else {"signal": signal}, retry=False)
+    await http.call("POST", path, None if signal is None else {"signal": guest_number(signal)}, retry=False)

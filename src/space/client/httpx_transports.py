@@ -96,7 +96,7 @@ class AsyncTransport:
         return Reply(response.status_code, read, response.aclose, response.headers)
 
     async def connect(self, url: str, token: str) -> Socket:
-        return await AsyncSocket.open(url, token, self._options["trust_env"])
+        return await AsyncSocket.open(url, token, self._options["trust_env"], self._options["verify"] or None)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
         task = asyncio.ensure_future(work)

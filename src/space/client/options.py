@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any, Literal, TypedDict
+
+from space.client.paths import guest_path
 
 Argv = str | Sequence[str | PathLike[str]]
 """A string runs under bash, or `sh` if there is none; a sequence runs as it is."""
@@ -65,7 +67,7 @@ class CommandOptions(TypedDict, total=False):
 
 
 def to_argv(argv: Argv) -> str | list[str]:
-    return argv if isinstance(argv, str) else [fspath(word) for word in argv]
+    return argv if isinstance(argv, str) else [guest_path(word) for word in argv]
 
 
 def given(options: Mapping[str, object], known: frozenset[str]) -> dict[str, Any]:

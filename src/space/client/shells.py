@@ -12,6 +12,7 @@ from space.client.blocking import Blocking, blocking
 from space.client.commands import AsyncProcess, Process
 from space.client.http import Http, fields_of, once, segment
 from space.client.options import CommandOptions, Duration, duration, given
+from space.client.paths import guest_path
 from space.client.results import Result
 from space.client.sandboxes import all_pages, path_of
 from space.client.transport import finish
@@ -137,7 +138,7 @@ async def open_shell(
     body = given(options, ShellOptions.__optional_keys__)
     body["name"] = name
     if "cwd" in body:
-        body["cwd"] = os.fspath(body["cwd"])
+        body["cwd"] = guest_path(body["cwd"])
     opened = await http.call("POST", f"{path_of(sandbox_id)}/shells", body, once())
     return AsyncShell(http, sandbox_id, opened["name"])
 

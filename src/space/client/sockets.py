@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from space.model.errors import ServiceUnavailable
 from space.model.limits import MAX_SOCKET_MESSAGE_BYTES
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 
 class Unsent(ServiceUnavailable):
@@ -21,12 +24,14 @@ class Socket(Protocol):
 
 
 class BlockingSocket:
-    def __init__(self, url: str, token: str, may_use_proxy: bool) -> None:
+    def __init__(self, url: str, token: str, may_use_proxy: bool, tls: "SSLContext | None") -> None:
         from websockets.sync.client import connect
 
         self._stack = ExitStack()
         with _translate_errors():
-            self._connection = self._stack.enter_context(connect(url, **_options(token, may_use_proxy)))
+            self._connection = self._stack.enter_context(
+                connect(url, **_options(url, token, may_use_proxy, tls))
+            )
 
     async def send(self, message: str | bytes) -> None:
         _require_open(self._connection)
@@ -47,11 +52,11 @@ class AsyncSocket:
         self._connection = connection
 
     @classmethod
-    async def open(cls, url: str, token: str, may_use_proxy: bool) -> "AsyncSocket":
+    async def open(cls, url: str, token: str, may_use_proxy: bool, tls: "SSLContext | None") -> "AsyncSocket":
         from websockets.asyncio.client import connect
 
         with _translate_errors():
-            return cls(await connect(url, **_options(token, may_use_proxy)))
+            return cls(await connect(url, **_options(url, token, may_use_proxy, tls)))
 
     async def send(self, message: str | bytes) -> None:
         _require_open(self._connection)
@@ -67,8 +72,10 @@ class AsyncSocket:
         await self._connection.close()
 
 
-def _options(token: str, may_use_proxy: bool) -> dict[str, Any]:
+def _options(url: str, token: str, may_use_proxy: bool, tls: "SSLContext | None") -> dict[str, Any]:
     return {
+        # The authorities that requests trust. Python's own default has none on some systems, such as macOS.
+        **({"ssl": tls} if tls and url.startswith("wss:") else {}),
         "additional_headers": {"Authorization": f"Bearer {token}"},
         "proxy": may_use_proxy or None,
         "compression": None,

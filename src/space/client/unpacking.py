@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from space.client.archives import BLOCK, END_MARKER, Choice, Filter, is_real_directory
+from space.client.paths import local_mode
 from space.model.errors import GuestError, HostError, InvalidRequest
 from space.model.limits import MAX_PATH_BYTES, MIB
 from space.model.text import printable
@@ -267,6 +268,8 @@ class _Tree:
         self._made_top: bool | None = None
         self._headers = self._entries = self._names_bytes = 0
         self._files: set[str] = set()
+        self._installed_names: set[str] = set()
+        self._installed_inodes: set[tuple[int, int]] = set()
         self._directories: dict[str, tuple[int, float]] = {}
         self._temporary: Path | None = None
         self._open: tuple[BinaryIO, Path, tarfile.TarInfo] | None = None
@@ -301,8 +304,8 @@ class _Tree:
         if is_last:
             file.close()
             os.utime(self._temporary, (member.mtime, member.mtime))
-            self._temporary.chmod(member.mode & 0o777)
-            self._install(path)
+            self._temporary.chmod(local_mode(member.mode & 0o777))
+            self._install(path, member)
 
     def finish(self) -> None:
         self._make_top()
@@ -356,12 +359,14 @@ class _Tree:
             path = self._place(name)
             status = _status(path)
             if not status or not is_real_directory(status):
+                self._require_distinct(name, status)
                 path.unlink(missing_ok=True)
-                path.mkdir(0o700)
+                # Private until it has its mode. On Windows that takes an access list, which would stay.
+                path.mkdir(0o777 if _ON_WINDOWS else 0o700)
             elif status.st_mode & 0o700 != 0o700:
                 path.chmod(stat.S_IMODE(status.st_mode) | 0o700)  # Left read-only by an earlier copy.
         if name or self._made_top:
-            self._directories[name] = (member.mode & 0o777, member.mtime)
+            self._directories[name] = (local_mode(member.mode & 0o777), member.mtime)
 
     def _file(self, name: str, member: tarfile.TarInfo) -> None:
         path = self._place(name)
@@ -378,10 +383,10 @@ class _Tree:
             raise GuestError(f"{printable(name)} is a link to another machine or a device")
         path = self._place(name)
         temporary = self._temporary_beside(path)
-        temporary.symlink_to(target)
+        temporary.symlink_to(target.replace("/", os.sep))
         if os.utime in os.supports_follow_symlinks:
             os.utime(temporary, (member.mtime, member.mtime), follow_symlinks=False)
-        self._install(path)
+        self._install(path, member)
 
     def _hard_link(self, name: str, member: tarfile.TarInfo) -> None:
         original = _relative(member.linkname)
@@ -390,18 +395,31 @@ class _Tree:
             raise GuestError(f"{printable(name)} is a hard link to what is not a file of this archive")
         path = self._place(name)
         self._temporary_beside(path).hardlink_to(self._top / original)
-        self._install(path)
+        self._install(path, member)
         self._files.add(name)
 
     def _temporary_beside(self, path: Path) -> Path:
         self._temporary = path.with_name(f".space-{secrets.token_hex(12)}")
         return self._temporary
 
-    def _install(self, path: Path) -> None:
+    def _require_distinct(self, name: str, status: os.stat_result | None) -> None:
+        """`status` is that of what the name would replace. Where case is ignored, `A` would replace `a`."""
+        is_ours = status and status.st_ino and (status.st_dev, status.st_ino) in self._installed_inodes
+        if is_ours and name not in self._installed_names:
+            raise HostError(
+                f"{printable(name)} would replace another file of this download, "
+                "since this filesystem takes their names for the same; exclude one of them"
+            )
+
+    def _install(self, path: Path, member: tarfile.TarInfo) -> None:
         assert self._temporary
-        if (status := _status(path)) and is_real_directory(status):
+        self._require_distinct(name := _relative(member.name), status := _status(path))
+        if status and is_real_directory(status):
             if any(path.iterdir()):
                 raise GuestError(f"the archive would replace {printable(str(path))}, which is not empty")
             path.rmdir()
+        made = self._temporary.lstat()
         self._temporary.replace(path)
+        self._installed_names.add(name)
+        self._installed_inodes.add((made.st_dev, made.st_ino))
         self.discard()  # Renaming does nothing if both names are links to one file.

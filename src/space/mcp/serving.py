@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import signal
+import sys
 from typing import Any
 
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
+from space.client.signals import to_handle
 from space.mcp import http
 from space.mcp.config import ServerConfig
 from space.mcp.server import create_server
@@ -29,9 +31,14 @@ async def serve(config: ServerConfig, endpoint: http.HttpEndpoint | None) -> sig
     reads standard input cannot be cancelled.
     """
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    loop = asyncio.get_running_loop()
+    for number in to_handle("SIGINT", "SIGTERM", "SIGHUP"):
+        if sys.platform == "win32":  # Its event loop takes no handlers.
+            signal.signal(
+                number, lambda got, _: loop.call_soon_threadsafe(signals.put_nowait, signal.Signals(got))
+            )
+        else:
+            loop.add_signal_handler(number, signals.put_nowait, number)
     tasks, calls = Tasks(), Tasks()
     async with Workspace(config) as workspace:
         server = create_server(workspace, calls)

@@ -110,7 +110,7 @@ class Sync:
 
 def _owner_of(top: directory.Directory) -> tuple[int, int] | None:
     """Under sudo, new files still belong to the directory's owner."""
-    if top.fd is None or os.geteuid() != 0:
+    if sys.platform == "win32" or top.fd is None or os.geteuid() != 0:
         return None
     return (status := os.fstat(top.fd)).st_uid, status.st_gid
 

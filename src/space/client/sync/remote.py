@@ -1,5 +1,6 @@
 """The sandbox's side of a synced directory. Nothing that it says is trusted."""
 
+import errno
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,8 @@ from space.model.limits import MAX_PATH_BYTES, MIB
 
 _MAX_LIST_BYTES = 256 * MIB
 _KINDS = (states.FILE, states.PROGRAM, states.LINK, states.UNREADABLE)
+# Linux's numbers of those errors in writing a file that have others on macOS and Windows.
+_ERRORS = {36: errno.ENAMETOOLONG, 40: errno.ELOOP, 122: errno.EDQUOT}
 
 
 class RemoteDirectory:
@@ -47,7 +50,7 @@ class RemoteDirectory:
         """Returns the error number of each copy that was not made. A repeat makes none twice."""
         url = f"{self._http.address.url}{self._route}?{urlencode(self._where, errors='surrogateescape')}"
         reply = await self._http.send("PUT", url, lambda: chain([copies.line(listed)], filter(None, stream)))
-        return {each["index"]: each["errno"] for each in reply["failed"]}
+        return {each["index"]: _ERRORS.get(each["errno"], each["errno"]) for each in reply["failed"]}
 
     async def commit(self, count: int) -> None:
         """Raises Conflict if the sandbox may have lost, since the last scan, what was copied to it."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,14 +26,24 @@ _TO_RUN = {"paused": "wake", "suspended": "wake", "stopped": "start", "failed": 
 
 def require_no_private_files(local: Path) -> None:
     """A guest that could read or write these would get the user's key, or choose what is synced next."""
-    for private in (records_dir().parent, saved_logins.directory(), Installation.configured().data_dir):
+    of_server = [Installation.configured().data_dir] if sys.platform == "linux" else []
+    for private in (records_dir().parent, saved_logins.directory(), *of_server):
         private = Path(os.path.realpath(private))
-        if private.is_relative_to(local) or local.is_relative_to(private):
+        if _contains(local, private) or _contains(private, local):
             raise InvalidRequest(
                 f"{printable(str(local))} overlaps {private}, where Space keeps keys or records; "
                 "mount a directory that does not",
                 field="host_mounts",
             )
+
+
+def _contains(outer: Path, inner: Path) -> bool:
+    """One directory can have several real paths: on macOS, one for each use of upper and lower case."""
+    for each in (inner, *inner.parents):
+        with suppress(OSError):
+            if each == outer or each.samefile(outer):
+                return True
+    return False
 
 
 async def begin(http: Http, sandbox_id: str, directories: list[SyncedDirectory]) -> None:

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import stat
+import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, NamedTuple
@@ -214,7 +215,7 @@ class _Target:
         if state.startswith(LINK):
             if os.name == "nt" and state[1:].replace("\\", "/").startswith(("//", "/?")):
                 raise OSError(errno.EPERM, "merely making the link has Windows log in to another machine")
-            os.symlink(state[1:], self._temporary, dir_fd=self._fd)
+            os.symlink(state[1:].replace("/", os.sep), self._temporary, dir_fd=self._fd)
         elif states.is_file(state):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
             # A file that replaces another is private until it gets that one's mode.
@@ -238,6 +239,8 @@ class _Target:
             # As late as can be, since reading and syncing took time.
             if states.stamp_of(self._directory.status(self._name)) != states.stamp_of(old):
                 raise _changed()
+            if os.name == "nt" and stat.S_ISREG(old.st_mode):  # There a read-only file cannot be replaced.
+                os.chmod(path, stat.S_IWRITE)  # noqa: PTH101
             if state in (ABSENT, DIRECTORY):
                 os.unlink(path, dir_fd=self._fd)
         elif self._copy.moved_to:
@@ -250,7 +253,7 @@ class _Target:
             os.mkdir(path, mode | stat.S_IRWXU, dir_fd=self._fd)
         elif state != ABSENT:
             self._rename(self._temporary, path)
-        if self._owner and state in (DIRECTORY, LINK + state[1:]):
+        if sys.platform != "win32" and self._owner and state in (DIRECTORY, LINK + state[1:]):
             with suppress(PermissionError):
                 os.chown(path, *self._owner, dir_fd=self._fd, follow_symlinks=False)
 
@@ -259,10 +262,10 @@ class _Target:
         self._file.flush()
         fd = self._file.fileno()
         if old and stat.S_ISREG(old.st_mode):
-            if self._fd is not None:
+            if sys.platform != "win32" and self._fd is not None:
                 os.fchmod(fd, _with_kind(old.st_mode & 0o777, state))
             os.fsync(fd)  # Or a crash could leave neither the old content nor the new.
-        if self._owner:
+        if sys.platform != "win32" and self._owner:
             with suppress(PermissionError):
                 os.fchown(fd, *self._owner)
         if self._fd is not None:

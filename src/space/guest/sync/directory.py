@@ -11,6 +11,7 @@ from typing import NamedTuple
 _HAS_DESCRIPTORS = os.open in os.supports_dir_fd
 _JUNCTION_TAG = 0xA0000003
 _READ_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY", "O_BINARY"))
+_DIRECTORY_FLAGS = _READ_FLAGS | getattr(os, "O_DIRECTORY", 0)
 
 
 class Directory(NamedTuple):
@@ -38,7 +39,7 @@ class Directory(NamedTuple):
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             yield Directory(None, self.at(name) + os.sep)
             return
-        fd = os.open(name, _READ_FLAGS | os.O_DIRECTORY, dir_fd=self.fd)
+        fd = os.open(name, _DIRECTORY_FLAGS, dir_fd=self.fd)
         try:
             yield Directory(fd)
         finally:
@@ -70,7 +71,7 @@ def opened(path: str) -> Iterator[Directory]:
             yield directory
         return
     # Unlike O_RDONLY, O_PATH needs no right to list the directories on the way.
-    flags, above = getattr(os, "O_PATH", 0) | _READ_FLAGS | os.O_DIRECTORY, os.open("/", os.O_RDONLY)
+    flags, above = getattr(os, "O_PATH", 0) | _DIRECTORY_FLAGS, os.open("/", os.O_RDONLY)
     try:
         for name in filter(None, path.split("/")):
             above, previous = os.open(name, flags, dir_fd=above), above
