@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from space import startup
-from space.cli import quick_parser, values
+from space.cli import missing_parts, quick_parser, values
 from space.model.errors import SpaceError
 from space.model.text import is_unicode, printable
 
@@ -79,7 +79,7 @@ def main() -> None:
         return
     if (module := module_for(sys.argv[1:])) in _WITH_HTTPX:
         startup.import_httpx()
-    _run(lambda: _parse_and_run(build_app(module), "space"))
+    _run(lambda: _parse_and_run(build_app(module), "space"), module)
 
 
 def admin_main() -> None:
@@ -89,7 +89,8 @@ def admin_main() -> None:
 def _parse_and_run(app: "typer.Typer", program: str) -> None:
     from space.cli import encoding
 
-    encoding.checked(app)(prog_name=program)
+    # Or on Windows, a guest's `*` and `$NAME` would be filled in with this machine's files and variables.
+    encoding.checked(app)(prog_name=program, windows_expand_args=False)
 
 
 def _launch(line: quick_parser.CommandLine) -> int:
@@ -101,9 +102,9 @@ def _launch(line: quick_parser.CommandLine) -> int:
         return launch.launch(launch.Arguments(**line.command))
     except KeyboardInterrupt:
         return INTERRUPTED
-    except (SpaceError, OSError):
-        raise
     except Exception as error:
+        if "typer" not in sys.modules:  # Then it is not typer's, and typer may not even be installed.
+            raise
         import typer
 
         if not isinstance(error, typer.BadParameter):
@@ -121,13 +122,23 @@ def _fill_closed_streams() -> None:
     os.close(fd)
 
 
-def _run(command: Callable[[], object]) -> None:
+def _use_utf8() -> None:
+    """For Windows, where a pipe or a file would get the system's code page, and its own line endings."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
+
+
+def _run(command: Callable[[], object], module: str | None = None) -> None:
     _fill_closed_streams()
+    if sys.platform == "win32":
+        _use_utf8()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # For a path, or a name that the locale lacks.
     warnings.formatwarning = lambda message, *_, **__: f"space: {printable(str(message), 2000)}\n"
     try:
-        command()
+        with missing_parts.explained(module):
+            command()
     except SpaceError as error:
         lines = [*error.message.splitlines(), *error.details.get("hint", "").splitlines()]
         print("space:", "\n".join(printable(line, 2000) for line in lines), file=sys.stderr)

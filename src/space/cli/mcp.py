@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from space.cli import mounts, options, policies, values
+from space.cli import missing_parts, mounts, options, policies, values
 from space.cli.local_server import ensure_server
 from space.cli.lookup import snapshot_id_of
 from space.cli.sandboxes import connected
@@ -134,7 +134,7 @@ def mcp(
         max_image_bytes=MAX_IMAGE_BYTES if http else MAX_STDIO_IMAGE_BYTES,
         max_forks=max_forks,
         max_checkpoints=max_checkpoints,
-        ensure_server=partial(ensure_server, yes),
+        ensure_server=missing_parts.explained("mcp")(partial(ensure_server, yes)),
     )
     _serve(config, endpoint)
 

@@ -4,6 +4,7 @@ import e2b
 import httpcore
 import pytest
 from e2b import PtySize
+
 from sdk import (
     IS_ASYNC,
     IS_NEW,

@@ -4,6 +4,7 @@ import os
 
 import pytest
 from e2b import PtySize, wait_for_file
+
 from sdk import Output, Sandbox, Template, sh, unique
 
 IMAGES = os.environ["IMAGES"]

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import e2b
 import pytest
 from e2b import FileType
+
 from sdk import (
     IS_ASYNC,
     IS_NEW,

@@ -1,5 +1,6 @@
 import e2b
 import pytest
+
 from sdk import eventually, sh, visit
 
 PRIVATE_SERVER = """

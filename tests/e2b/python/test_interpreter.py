@@ -5,6 +5,7 @@ import base64
 import e2b
 import e2b_code_interpreter
 import pytest
+
 from sdk import styled
 
 Interpreter = styled(e2b_code_interpreter, "Sandbox")

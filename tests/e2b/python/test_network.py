@@ -5,6 +5,7 @@ import re
 
 import e2b
 import pytest
+
 from sdk import Sandbox, Secret, everything, new_only, pages, sh, unique, visit
 
 ECHO_SERVER = """

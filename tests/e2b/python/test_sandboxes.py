@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import e2b
 import pytest
 from e2b import SandboxQuery, SandboxState
+
 from sdk import (
     IS_NEW,
     UNKNOWN_ID,

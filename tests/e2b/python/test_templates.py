@@ -4,6 +4,7 @@ import uuid
 import e2b
 import pytest
 from e2b import TemplateBuildStatus
+
 from sdk import IS_NEW, Sandbox, Template, eventually, everything, new_only, pages, sh, unique, visit
 
 SIZE = {"cpu_count": 1, "memory_mb": 512}

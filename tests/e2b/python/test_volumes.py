@@ -4,6 +4,7 @@ import random
 import e2b
 import pytest
 from e2b import VolumeFileType
+
 from sdk import Sandbox, Volume, sh, unique
 
 BLOB = random.Random(0).randbytes(1_500_000)
