@@ -19,7 +19,10 @@ WANTED = {
     "minio": ["minio-server"],
     "node": ["nodejs>=22"],
     "python-3.12": ["python=3.12"],
+    "windows-python": ["python=3.12"],
 }
+FOR_WINDOWS = {"windows-python"}
+"""These run under Wine, on x86_64 only."""
 _PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _CREATE = ("micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge")
 
@@ -38,11 +41,12 @@ def pins_of(name: str) -> Pins:
     return pins
 
 
-def install(pins: Pins, prefix: Path) -> None:
+def install(pins: Pins, prefix: Path, *, is_for_windows: bool = False) -> None:
     if not shutil.which("micromamba"):
         raise Unavailable("needs micromamba, to install from conda-forge")
     specs = [f"{package}[sha256={digest}]" for package, digest in pins.items()]
-    subprocess.run([*_CREATE, "--prefix", prefix, *specs], check=True)
+    options = ["--platform", "win-64", "--no-pyc"] if is_for_windows else []
+    subprocess.run([*_CREATE, *options, "--prefix", prefix, *specs], check=True)
     # Older releases of micromamba ignore what is in brackets.
     installed = _pins([json.loads(record.read_bytes()) for record in prefix.glob("conda-meta/*.json")])
     if unexpected := sorted(dict(installed.items() - pins.items())):
@@ -58,7 +62,7 @@ def lock(*, upgrade: bool) -> None:
         entry = programs[name] = (
             old[name] if old.get(name, {}).get("wanted") == wanted else {"wanted": wanted}
         )
-        for machine, subdirectory in _PLATFORMS.items():
+        for machine, subdirectory in ({"x86_64": "win-64"} if name in FOR_WINDOWS else _PLATFORMS).items():
             if upgrade or (machine == platform.machine() and machine not in entry):
                 if pins := _solve(wanted, subdirectory):
                     entry[machine] = pins

@@ -14,7 +14,7 @@ def installed(cache, name, programs=None):
 
     def install(target):
         if not programs:
-            conda.install(pins, target)
+            conda.install(pins, target, is_for_windows=name in conda.FOR_WINDOWS)
             return
         with tempfile.TemporaryDirectory() as scratch:
             conda.install(pins, Path(scratch, "env"))
