@@ -14,10 +14,8 @@ from tests.harness.distributions import ROOT, run
 FULL = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 HATCH = tomllib.loads((ROOT / "sdk/python/pyproject.toml").read_text())["tool"]["hatch"]
 PACKAGES = HATCH["metadata"]["hooks"]["custom"]
-SOURCES = [
-    f"space/{path}".removesuffix(".py").replace("/", ".")
-    for path in HATCH["build"]["hooks"]["custom"]["sources"]
-]
+SOURCE_PATHS = HATCH["build"]["hooks"]["custom"]["sources"]
+SOURCES = [f"space/{path}".removesuffix(".py").replace("/", ".") for path in SOURCE_PATHS]
 WITHOUT_POSIX = """
 import asyncio, importlib, os, select, signal, socket, subprocess, sys
 for name in "fcntl grp pty pwd resource termios tty".split():
@@ -85,3 +83,12 @@ def test_the_client_is_imported_without_the_server_or_posix(imports):
     loaded = run(sys.executable, "-c", f"{WITHOUT_POSIX}print(*sys.modules)", *modules).split()
     assert "space.cli.foreground" in loaded
     assert [each for each in loaded if each.startswith("space.") and not is_shipped(each)] == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_the_client_uses_only_what_other_systems_have(tmp_path, system):
+    # The integrations are left out, since their frameworks are not installed here.
+    paths = [f"src/space/{path}" for path in SOURCE_PATHS if path not in ("integrations", "py.typed")]
+    options = ["--platform", system, "--follow-imports", "silent", "--cache-dir", tmp_path]
+    run(sys.executable, "-m", "mypy", *options, *paths, cwd=ROOT)
