@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 
 from tools import ROOT
 
-_CLIENT = {"certifi", "httpx", "idna", "pydantic", "websockets"}
+_HATCH = tomllib.loads((ROOT / "sdk/python/pyproject.toml").read_text())["tool"]["hatch"]
+_CLIENT = _HATCH["metadata"]["hooks"]["custom"]["dependencies"]
 """All that an integration may count on, beside its extra."""
 _TOOLS = ["editables", "hatchling", "mypy", "pytest", "pytest-timeout"]
 
