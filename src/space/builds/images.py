@@ -157,6 +157,6 @@ def _config_of(document: dict[str, Any]) -> ImageConfig:
         cmd=image.Cmd or [],
         onbuild=image.OnBuild or [],
     )
-    if len(str(config)) > limits.MAX_COMMAND_BYTES:
-        raise InvalidRequest(f"the image's config exceeds {limits.MAX_COMMAND_BYTES} characters")
+    if len(str(config)) > limits.MAX_BUILD_COMMAND_BYTES:
+        raise InvalidRequest(f"the image's config exceeds {limits.MAX_BUILD_COMMAND_BYTES} characters")
     return config

@@ -34,6 +34,8 @@ class ImageImport:
     """The template's digest."""
     build_id: str | None = None
     error: str | None = None
+    template: str | None = None
+    """The image's full name, for `templates.get`."""
 
 
 OnImport = Callable[[ImageImport], object]
@@ -94,9 +96,11 @@ class ImportList:
             self._update(image, state="failed", error=error.message)
             return
         if accepted["digest"]:
-            self._update(image, state="present", digest=accepted["digest"])
+            self._update(image, state="present", digest=accepted["digest"], template=accepted["template"])
         else:
-            self._update(image, state="importing", build_id=accepted["build_id"])
+            self._update(
+                image, state="importing", build_id=accepted["build_id"], template=accepted["template"]
+            )
 
     async def _request(self, image: str, *, retry: bool = True) -> dict[str, Any]:
         key = self._unanswered.setdefault(image, once())

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -20,9 +20,10 @@ from space.client.options import RESOURCES, Argv, Duration, duration, given, log
 from space.client.sandboxes import all_pages
 from space.client.urls import quoted
 from space.installation import decode_text
-from space.model.errors import InvalidRequest, OperationFailed, SpaceError
+from space.model.errors import InvalidRequest, NotFound, OperationFailed, SpaceError
+from space.model.images import ImageName
 from space.model.limits import MAX_BUILD_SECRET_BYTES, MIB
-from space.model.template import NO_CONTEXT, names_image, tagged
+from space.model.template import NO_CONTEXT, Reference, names_image, tagged
 from space.model.text import printable
 
 
@@ -61,6 +62,14 @@ class TemplateInfo:
     created_at: datetime | None
     last_used_at: datetime | None = None
     """When it last had a sandbox, or got this name. None for the server's own templates."""
+    user: str | None = None
+    cwd: str | None = None
+    start_command: list[str] | None = None
+    architecture: str | None = None
+    entrypoint: list[str] = field(default_factory=list)
+    cmd: list[str] = field(default_factory=list)
+    env: dict[str, str] | None = field(default=None, repr=False)
+    """None for a `read-only` key."""
 
 
 class AsyncTemplates:
@@ -131,22 +140,20 @@ class AsyncTemplates:
         return await self._run(_body(name, options) | {"sandbox_id": sandbox_id}, options)
 
     async def list(self) -> builtins.list[TemplateInfo]:
-        found = []
-        for named in await all_pages(self._http, "/v1/templates"):
-            name, description = named["name"], named["description"]
-            found += [
-                TemplateInfo(
-                    name,
-                    each["tags"],
-                    each["content_hash"],
-                    each["size_mib"],
-                    description,
-                    datetime.fromisoformat(each["created_at"]),
-                    datetime.fromisoformat(used) if (used := each.get("last_used_at")) else None,
-                )
-                for each in named["variants"]
-            ] or [TemplateInfo(name, ["latest"], None, None, description, None)]
-        return found
+        return [each for named in await all_pages(self._http, "/v1/templates") for each in _variants(named)]
+
+    async def get(self, template: str) -> TemplateInfo:
+        """Describes `NAME`, `NAME:TAG`, `NAME@DIGEST`, or an imported image by its full name."""
+        if names_image(template):
+            image = ImageName.parse(template)
+            path, tag, digest = quoted(template), image.digest or image.tag, None
+        else:
+            reference = Reference.parse(template)
+            path, tag, digest = segment(reference.name), reference.tag, reference.digest_prefix
+        for each in _variants(await self._http.call("GET", f"/v1/templates/{path}")):
+            if (each.digest or "").startswith(digest) if digest else tag in each.tags:
+                return each
+        raise NotFound(f"there is no template {template}")
 
     async def tag(self, template: str, name: str) -> None:
         """Gives a template one more name."""
@@ -198,9 +205,28 @@ class Templates(Blocking[AsyncTemplates]):
     load = blocking(AsyncTemplates.load)
     save = blocking(AsyncTemplates.save)
     list = blocking(AsyncTemplates.list)
+    get = blocking(AsyncTemplates.get)
     tag = blocking(AsyncTemplates.tag)
     delete = blocking(AsyncTemplates.delete)
     prune = blocking(AsyncTemplates.prune)
+
+
+def _variants(named: dict[str, Any]) -> list[TemplateInfo]:
+    name, description = named["name"], named["description"]
+    same = ("user", "cwd", "start_command", "architecture", "entrypoint", "cmd", "env")
+    return [
+        TemplateInfo(
+            name,
+            each["tags"],
+            each["content_hash"],
+            each["size_mib"],
+            description,
+            datetime.fromisoformat(each["created_at"]),
+            datetime.fromisoformat(used) if (used := each.get("last_used_at")) else None,
+            **{key: each[key] for key in same if key in each},
+        )
+        for each in named["variants"]
+    ] or [TemplateInfo(name, ["latest"], None, None, description, None)]
 
 
 def _body(name: str, options: TemplateOptions) -> dict[str, Any]:

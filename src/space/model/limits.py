@@ -79,7 +79,7 @@ MAX_ARGUMENTS = 4096
 """A command's arguments."""
 MAX_ARGUMENT_BYTES = 131_071  # The kernel's.
 """One argument."""
-MAX_COMMAND_BYTES = 262_144
+MAX_COMMAND_BYTES = 1280 * 1024  # With the variables, it is within the kernel's usual 2 MiB.
 """All arguments."""
 MAX_COLLECTED_BYTES = 8 * MIB
 """Output that `stream: false` returns from the start of each stream."""
@@ -155,6 +155,21 @@ MAX_MASKED_LINES = 256  # Each costs a pass over the output.
 """Lines in one step's secrets. Beyond it, the log omits the step's output."""
 MAX_READY_TIMEOUT_S = 900
 """The wait for a start command to be ready."""
+MAX_BUILD_COMMAND_BYTES = 262_144
+"""A command in a Dockerfile, or an image's whole configuration."""
+
+# --- Compose files of Inspect AI and Harbor
+
+MAX_COMPOSE_BYTES = MIB
+"""A Compose file, or an env file. With its aliases and variables expanded, it can be four times that."""
+MAX_COMPOSE_VALUES = 100_000
+"""Values in a Compose file, with its aliases expanded."""
+MAX_COMPOSE_DEPTH = 32
+"""Levels of values in a Compose file, and of variables in a value."""
+MAX_COMPOSE_SERVICES = 64
+"""Services in a project."""
+COMPOSE_START_TIMEOUT_S = 600
+"""The wait for Docker to start a project, beyond what its health checks allow."""
 
 # --- Egress and secrets
 

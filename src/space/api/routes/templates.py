@@ -13,10 +13,12 @@ from space.api.pagination import Cursor, Limit, Paging, id_of_name
 from space.api.schemas.fields import Body, Duration, text_up_to
 from space.api.schemas.responses import Ok, Page
 from space.builds import stock
+from space.control.records.callers import Caller
 from space.control.records.templates import VariantRecord, format_reference
 from space.model.durations import parse_duration
 from space.model.environment import Digest
 from space.model.template import names_image, tagged
+from space.model.tenancy import Role
 
 router = management_router("templates")
 
@@ -54,13 +56,17 @@ class Variant(BaseModel):
     cwd: str | None
     resources: dict[str, int]
     start_command: list[str] | None
+    architecture: str = Field(examples=["x86_64"])
+    entrypoint: list[str]
+    cmd: list[str]
+    env: dict[str, str] | None = Field(description="Its `ENV`. Null for a `read-only` key.")
     created_at: datetime
     last_used_at: datetime | None = Field(
         description="When it last had a sandbox, or got this name. Null for the server's own templates."
     )
 
     @classmethod
-    def of(cls, row: VariantRecord) -> Self:
+    def of(cls, row: VariantRecord, caller: Caller) -> Self:
         manifest = row.manifest
         return cls(
             reference=format_reference(row.name, row.tags[0]) if row.tags else f"{row.name}@{row.digest}",
@@ -71,6 +77,10 @@ class Variant(BaseModel):
             cwd=manifest.cwd,
             resources=manifest.resources,
             start_command=manifest.start and manifest.start.command,
+            architecture=manifest.architecture,
+            entrypoint=manifest.entrypoint,
+            cmd=manifest.cmd,
+            env=manifest.env if caller.role.covers(Role.MEMBER) else None,
             created_at=row.created_at,
             last_used_at=row.last_used_at,
         )
@@ -86,8 +96,8 @@ class NamedTemplate(BaseModel):
     updated_at: datetime | None
 
     @classmethod
-    def of(cls, name: str, rows: list[VariantRecord]) -> Self:
-        variants = [Variant.of(row) for row in rows if row.name == name and (row.is_own or row.tags)]
+    def of(cls, name: str, rows: list[VariantRecord], caller: Caller) -> Self:
+        variants = [Variant.of(row, caller) for row in rows if row.name == name and (row.is_own or row.tags)]
         times = [variant.created_at for variant in variants]
         return cls(
             name=name,
@@ -107,12 +117,13 @@ async def list_templates(
     after = paging.last_name
     rows = await templates.list_variants(caller.organization_id, after=after, limit=paging.limit)
     names = sorted({*(row.name for row in rows), *(name for name in stock.DESCRIPTIONS if name > after)})
-    return paging.page([NamedTemplate.of(name, rows) for name in names], lambda found: id_of_name(found.name))
+    named = [NamedTemplate.of(name, rows, caller) for name in names]
+    return paging.page(named, lambda found: id_of_name(found.name))
 
 
 @router.get("/templates/{name:path}", openapi_extra=INCUBATING)
 async def get_template(templates: Templates, caller: CurrentCaller, name: str) -> NamedTemplate:
-    return NamedTemplate.of(*await templates.get_variants(caller, name))
+    return NamedTemplate.of(*await templates.get_variants(caller, name), caller)
 
 
 @router.delete("/templates/{name:path}", openapi_extra=INCUBATING)

@@ -90,7 +90,7 @@ class Planner:
             argv = [*self._config.shell, instruction.rest if script is None else script]
         if len(argv) > limits.MAX_ARGUMENTS:
             raise InvalidRequest(f"a command may have at most {limits.MAX_ARGUMENTS} arguments")
-        check_size("".join(argv), "the command", limits.MAX_COMMAND_BYTES)
+        check_size("".join(argv), "the command", limits.MAX_BUILD_COMMAND_BYTES)
         for argument in argv:
             check_size(argument, "an argument", limits.MAX_ARGUMENT_BYTES)
         return list(argv)

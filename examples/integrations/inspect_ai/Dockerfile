@@ -1,0 +1,3 @@
+FROM base
+WORKDIR /work
+RUN seq 100 >numbers.txt
