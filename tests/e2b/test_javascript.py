@@ -6,7 +6,7 @@ from tests.harness import node
 
 # tests/interpreter/ runs that file, since it has the template.
 _AREAS = sorted({file.name.split(".")[0] for file in node.SUITE.glob("*.test.mjs")} - {"interpreter"})
-_MARKS = {"sandboxes": [], "builds": pytest.mark.exhaustive, "git": pytest.mark.exhaustive}
+_MARKS = {"sandboxes": [], **dict.fromkeys(("builds", "endings", "git"), pytest.mark.exhaustive)}
 
 
 @pytest.mark.parametrize(

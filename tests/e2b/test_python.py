@@ -6,12 +6,12 @@ import pytest
 
 from tests.harness import e2b
 
-MODULES = ("sandboxes", "lifecycle", "commands", "files", "git", "network", "volumes")
+MODULES = ("sandboxes", "lifecycle", "endings", "commands", "files", "git", "network", "volumes")
 
 QUICK = {("new", "sync"): {"sandboxes", "commands"}}
 SLOW = {
     ("old", "sync"): {"sandboxes", "commands", "files"},
-    ("new", "sync"): MODULES,
+    ("new", "sync"): set(MODULES) - {"endings"},
     ("new", "async"): {"commands"},
 }
 

@@ -23,7 +23,7 @@ def _suits_the_sdk(node):
     return version >= (20, 18, 1) and version[0] != 21
 
 
-def _search_path():
+def path_with_node():
     """A PATH that has node and npm."""
     if (node := shutil.which("node")) and shutil.which("npm") and _suits_the_sdk(node):
         return os.environ["PATH"]
@@ -31,30 +31,34 @@ def _search_path():
     return f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
-def _modules(search_path):
+def modules_of(project, cache_name):
+    """Installs the lock file in the folder `project`, and returns the cached `node_modules`."""
+    search_path = path_with_node()
+
     def install(target):
         target.mkdir()
         for name in _MANIFESTS:
-            shutil.copy(SUITE / name, target)
+            shutil.copy(project / name, target)
         argv = ["npm", "ci", "--ignore-scripts", "--no-audit", "--no-fund"]
         subprocess.run(argv, cwd=target, env=os.environ | {"PATH": search_path}, check=True)
 
     # npm leaves out the optional packages that its Node.js is too old for.
     node = subprocess.check_output(["node", "--version"], env={"PATH": search_path}, text=True)
-    inputs = [node, *((SUITE / name).read_text() for name in _MANIFESTS)]
+    inputs = [node, *((project / name).read_text() for name in _MANIFESTS)]
     return (
-        host_cache().get("download-e2b-javascript", inputs, "Installing E2B's SDK", install) / "node_modules"
+        host_cache().get(f"download-{cache_name}", inputs, f"Installing {cache_name}", install)
+        / "node_modules"
     )
 
 
 def run_tests(name, e2b_env):
     """Runs `name`.test.mjs, and fails with its report unless it has tests and all of them pass."""
-    search_path = _search_path()
+    search_path = path_with_node()
     with tempfile.TemporaryDirectory() as scratch:
         # Node looks for a module's packages only in the directories above it.
         for source in SUITE.glob("*.mjs"):
             shutil.copy(source, scratch)
-        Path(scratch, "node_modules").symlink_to(_modules(search_path))
+        Path(scratch, "node_modules").symlink_to(modules_of(SUITE, "e2b-javascript"))
         # None of the host's proxies or E2B settings may send the SDK elsewhere.
         env = {key: value for key, value in e2b_env.items() if key.startswith("E2B_")}
         try:

@@ -1,6 +1,7 @@
 """Started by tests/interpreter/test_e2b.py, whose server has the template."""
 
 import base64
+import threading
 
 import e2b
 import e2b_code_interpreter
@@ -127,3 +128,12 @@ def test_state_survives_a_pause_and_a_fork():
             assert fork.run_code("kept.append(1); kept").text == "[42, 1]"
             assert context in fork.list_code_contexts()
         assert resumed.run_code("kept").text == parent.run_code("kept").text == "[42]"
+
+
+def test_a_kill_ends_a_cell():
+    with Interpreter.create() as doomed:
+        killing = threading.Thread(target=e2b.Sandbox.kill, args=[doomed.sandbox_id])
+        code = "import time; print(end='started', flush=True); time.sleep(3600)"
+        with pytest.raises(e2b.TimeoutException, match="was killed while the request was in progress"):
+            doomed.run_code(code, on_stdout=lambda _: killing.start())
+        killing.join()

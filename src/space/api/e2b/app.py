@@ -13,6 +13,7 @@ from space.api.e2b.errors import STREAM_TYPE, handle_errors
 from space.api.e2b.management import (
     builds,
     creation,
+    logs,
     sandboxes,
     secrets,
     snapshots,
@@ -29,6 +30,7 @@ from space.settings import Settings
 MANAGEMENT = (
     creation.router,
     sandboxes.router,
+    logs.router,
     snapshots.router,
     secrets.router,
     volumes.router,

@@ -16,6 +16,7 @@ from fastapi.routing import APIRoute
 
 from space.api.dependencies import provide
 from space.api.e2b.addresses import e2b_id, find_id
+from space.api.e2b.envd.endings import has_ended
 from space.api.e2b.management.responses import has_memory, template_id
 from space.api.middleware import revocation
 from space.control.fleet import not_running
@@ -27,7 +28,7 @@ from space.control.services.sessions import SessionService
 from space.control.services.tokens import TokenClaims, TokenService
 from space.model import limits
 from space.model.credentials import Credential
-from space.model.errors import NotFound, Unauthorized
+from space.model.errors import GuestError, NotFound, ServiceUnavailable, Unauthorized
 from space.model.ids import IdKind
 from space.model.lifecycle import State
 from space.model.template import Manifest
@@ -147,7 +148,12 @@ class _AuthenticatedRoute(APIRoute):
             manifest = await services.guests.manifest(sandbox)
             request.state.envd = EnvdRequest(request, services.guests, services.sessions, sandbox, manifest)
             with services.guests.streaming(sandbox.id):
-                return await handle(request)
+                try:
+                    return await handle(request)
+                except (GuestError, ServiceUnavailable) as error:
+                    if await has_ended(services.guests, sandbox, error):
+                        raise not_running("") from None
+                    raise
 
         return authenticated_handler
 

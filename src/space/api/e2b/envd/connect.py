@@ -14,6 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from space.api.e2b import errors
+from space.api.e2b.envd.auth import EnvdRequest
+from space.api.e2b.envd.endings import until_ended
 from space.api.e2b.management.routing import Json
 from space.api.e2b.requests import E2bBody, unsupported
 from space.dataplane.disconnect import while_connected
@@ -92,10 +94,10 @@ def _parse(payload: bytearray, kind: type[M]) -> M:
 class ConnectStream(Response):
     """A streaming response. Its last frame carries any error, so the status is always 200."""
 
-    def __init__(self, request: Request, source: AsyncGenerator[Json]) -> None:
+    def __init__(self, envd: EnvdRequest, source: AsyncGenerator[Json]) -> None:
         super().__init__()
-        self._source = source
-        self._timeout_s = timeout_s(request)
+        self._source = until_ended(envd.guests, envd.sandbox, source)
+        self._timeout_s = timeout_s(envd.request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", errors.STREAM_TYPE.encode()), (b"x-accel-buffering", b"no")]

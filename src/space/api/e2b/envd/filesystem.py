@@ -92,7 +92,7 @@ async def remove(envd: Envd, body: PathRequest) -> Json:
 
 @router.post("/WatchDir")
 async def watch(envd: Envd, request: Request) -> Response:
-    return connect.ConnectStream(request, _watch(envd, await connect.read_one_message(request, WatchRequest)))
+    return connect.ConnectStream(envd, _watch(envd, await connect.read_one_message(request, WatchRequest)))
 
 
 @router.post("/CreateWatcher")

@@ -143,7 +143,7 @@ async def start(envd: Envd, request: Request) -> Response:
         accepts_any_shell=config.cmd == SHELL,
     )
     return connect.ConnectStream(
-        request, _events(_attach_target(envd, IdKind.SESSION.new(), command), 0, bool(body.pty))
+        envd, _events(_attach_target(envd, IdKind.SESSION.new(), command), 0, bool(body.pty))
     )
 
 
@@ -151,7 +151,7 @@ async def start(envd: Envd, request: Request) -> Response:
 async def reconnect(envd: Envd, request: Request) -> Response:
     info = await _find(envd, await connect.read_one_message(request, SelectorRequest))
     return connect.ConnectStream(
-        request, _events(_attach_target(envd, info.process_id), _FROM_NOW, ProcessNote.of(info).is_pty)
+        envd, _events(_attach_target(envd, info.process_id), _FROM_NOW, ProcessNote.of(info).is_pty)
     )
 
 

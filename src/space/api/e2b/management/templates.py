@@ -14,6 +14,7 @@ from space.api.pagination import id_of_name
 from space.control.records.callers import Caller
 from space.control.services.builds import BuildService
 from space.model.errors import InvalidRequest
+from space.model.limits import MAX_PAGE_SIZE
 from space.model.template import DEFAULT_TEMPLATE, STOCK_NAMES
 
 router = management_router()
@@ -92,6 +93,17 @@ async def list_builds(
         and (not tags or set(tags.split(",")).intersection(record.tags))
     ]
     return pages.reply(matching[: pages.limit], lambda record: str(record.id), E2bBuild.to_json)
+
+
+@router.get("/templates")
+async def list_all_templates(templates: Templates, builds: Builds, caller: CurrentCaller) -> list[Json]:
+    """For E2B's command line, which asks for no further page."""
+    names: list[str] = []
+    while page := await templates.list_own_names(
+        caller.organization_id, max(names, default=""), MAX_PAGE_SIZE
+    ):
+        names += page
+    return [_to_json(name, await build_history.of_template(builds, caller, name)) for name in names]
 
 
 @router.get("/v2/templates")
