@@ -18,10 +18,11 @@ from space.control.records.sandboxes import SandboxRecord
 from space.control.services.commands import CommandService
 from space.control.services.events import EventService
 from space.model import limits
-from space.model.errors import NotFound, SpaceError
+from space.model.errors import Conflict, NotFound, SpaceError
 from space.model.ids import IdKind
 from space.model.lifecycle import OperationState, State
 from space.model.text import printable
+from space.rpc.agent.calls import AgentTooOld, Disconnected
 from space.rpc.agent.history import HistoryQuery
 from space.rpc.agent.replies import CommandEntry
 
@@ -62,7 +63,8 @@ async def get_logs(
     sandbox_id, now_ms = native_id(IdKind.SANDBOX, sandbox_id), int(time.time() * 1000)
     wanted = await events.filter_for_sandbox(caller, sandbox_id)
     sandbox, lines = None, []
-    with suppress(NotFound):  # A deleted sandbox still has its events.
+    # A sandbox that has ended, perhaps just now, or whose agent keeps no history, still has its events.
+    with suppress(NotFound, Conflict, Disconnected, AgentTooOld):
         sandbox = await sandboxes.get(caller, sandbox_id)
         lines += await _command_lines(commands, sandbox, start)
     lines += await _event_lines(events, wanted)
