@@ -1,0 +1,17 @@
+"""The OpenAI Agents SDK on real sandboxes. The tests themselves are in inside/."""
+
+import pytest
+
+NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+
+
+def test_the_example(framework, server):
+    printed = framework.example("openai_agents_resume.py")
+    assert printed.splitlines() == ["first run: 41", "retry 0: 42", "retry 1: 42"]
+    assert server.client.list(metadata={"example": "openai-agents"}) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("module", ["runs", "session", "resume", "workspace"])
+def test_inside(framework, module):
+    framework.pytest(f"test_{module}.py", env=NO_TRACING).assert_all_passed()
