@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import e2b
 import pytest
+
 from sdk import IS_ASYNC, IS_NEW, Output, Volume, Watch, eventually, new_only, styled, unique
 
 GONE = e2b.SandboxNotRunningException if IS_NEW else e2b.TimeoutException
