@@ -115,7 +115,9 @@ class ContainerService(Service):
         async with self._staging() as staged:
             await self.sandbox.files.as_user("root").upload(source, staged)
             if Path(source).is_dir():
-                outside, inside = 'tar --create --directory "$0" .', '"$0" mkdir -p "$1" && "$0" tar -xC "$1"'
+                # Without ".", which would give an existing destination the source's mode and owner.
+                outside = 'cd "$0" && find . -mindepth 1 -maxdepth 1 -print0 | tar --create --null -T -'
+                inside = '"$0" mkdir -p "$1" && "$0" tar -xC "$1"'
             else:
                 mode = Path(source).stat().st_mode & 0o777
                 outside = 'cat "$0"'

@@ -18,6 +18,7 @@ from space.integrations.environments.shared_calls import shared
 from space.integrations.environments.specs import Build, ServiceSpec
 from space.model import dockerfile
 from space.model.dockerfile.platforms import check_platform
+from space.model.shape import DEFAULT_SHAPE
 from space.model.template import PACKAGES_PROFILE, STOCK_NAMESPACE
 
 OnLog = Callable[[str], object]
@@ -120,6 +121,9 @@ class Images:
         label = re.sub(r"[^a-z0-9]+", "-", build.context.name.lower())[:40].strip("-")
         name = f"task-{label}-{digest_of(replace(build, no_cache=False))}"
         text = read_dockerfile(build.context, build.dockerfile)[1]
+        disk_mib = (
+            self._options.disk_mib or 0
+        )  # It can only add to a build's disk, which must hold the image.
 
         async def work() -> str:
             digest = await self._client.templates.build(
@@ -133,7 +137,7 @@ class Images:
                 network_policy=await self._build_policy(),
                 logins=await asyncio.to_thread(logins_for, _images_in(text, build)),
                 runtime=self._options.runtime,
-                disk_mib=self._options.disk_mib,
+                disk_mib=disk_mib if disk_mib > DEFAULT_SHAPE.disk_mib else None,
                 no_cache=build.no_cache or self._is_forced,
                 on_log=self._on_log,
             )
