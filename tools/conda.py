@@ -19,6 +19,7 @@ WANTED = {
     "minio": ["minio-server"],
     "node": ["nodejs>=22"],
     "python-3.12": ["python=3.12"],
+    "python-3.14": ["python=3.14", "python_abi=*=*_cp314"],
     "windows-python": ["python=3.12"],
 }
 FOR_WINDOWS = {"windows-python"}

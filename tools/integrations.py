@@ -53,6 +53,7 @@ INTEGRATIONS = {
     each.name: each
     for each in (
         Integration("deepagents", extra="deepagents"),
+        Integration("deepagents_code", extra="deepagents", python="3.14"),
         Integration("harbor", extra="harbor", python="3.12"),
         Integration("inspect_ai", extra="inspect"),
         Integration("openai_agents", extra="openai-agents"),
