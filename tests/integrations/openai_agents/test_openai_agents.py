@@ -15,3 +15,10 @@ def test_the_example(framework, server):
 @pytest.mark.parametrize("module", ["runs", "session", "resume", "workspace"])
 def test_inside(framework, module):
     framework.pytest(f"test_{module}.py", env=NO_TRACING).assert_all_passed()
+
+
+@pytest.mark.exhaustive
+def test_a_template_whose_user_is_not_root(framework, server, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nUSER user\n")
+    server.client.templates.build("unprivileged", tmp_path)
+    framework.pytest("test_unprivileged.py", env=NO_TRACING).assert_all_passed()
