@@ -3,15 +3,49 @@
 import hashlib
 import os
 import sys
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from space.model.errors import HostError, ServiceUnavailable
+
+if TYPE_CHECKING:
+    from grp import struct_group
 
 DEFAULT_DATA_DIR = Path("/var/lib/space")
 DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")
 RUNTIME_ROOT = Path("/run/space")
+DEFAULT_GROUP = "space"
+
+
+@cache
+def is_rootless() -> bool:
+    """Whether this process is root only in a user namespace of one id, as all of a private server's are."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return False
+    with suppress(FileNotFoundError):  # The kernel has no user namespaces.
+        return Path("/proc/self/uid_map").read_bytes().split()[::2] == [b"0", b"1"]
+    return False
+
+
+def private_data_dir() -> Path:
+    return _users_directory("XDG_DATA_HOME", "~/.local/share")
+
+
+def find_group(name: str | None) -> "struct_group | None":
+    """Returns the group whose members may use root's server. A user's own group of that name is not one."""
+    if sys.platform == "win32" or not name or name.lower() == "off":
+        return None
+    import grp
+    import pwd
+
+    group = None
+    with suppress(KeyError):
+        group = grp.getgrnam(name)
+        return None if pwd.getpwnam(name).pw_gid == group.gr_gid else group
+    return group
 
 
 def decode_text(raw: bytes) -> str:
@@ -19,10 +53,10 @@ def decode_text(raw: bytes) -> str:
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
-def read_config() -> dict[str, Any]:
+def read_config(*, is_private: bool = False) -> dict[str, Any]:
     """Reads the settings file: `SPACE_CONFIG`, or the default one if it exists."""
-    named = os.environ.get("SPACE_CONFIG")
-    path = Path(named) if named else DEFAULT_CONFIG_FILE
+    named, own = os.environ.get("SPACE_CONFIG"), _users_directory("XDG_CONFIG_HOME", "~/.config")
+    path = Path(named or (own / "space.toml" if is_private or is_rootless() else DEFAULT_CONFIG_FILE))
     if not named and not os.access(path, os.R_OK):
         return {}
     # Here, since a command that finds its server without the file starts sooner.
@@ -47,15 +81,35 @@ def read_config() -> dict[str, Any]:
 @dataclass(frozen=True)
 class Installation:
     data_dir: Path
+    is_private: bool = field(default_factory=is_rootless)
+    """Whether it belongs to a user who is not root, and runs without root."""
 
     @classmethod
-    def configured(cls) -> Self:
+    def configured(cls, *, has_key: bool = False) -> Self:
+        """Returns root's for whoever is in its group or has an API key, and otherwise the user's own."""
         if sys.platform != "linux":  # On Windows, any user could put a URL where a server's would be.
             raise ServiceUnavailable(
                 "no server is configured, and one runs only on Linux: set SPACE_API_URL and SPACE_API_KEY"
             )
-        data_dir = os.environ.get("SPACE_DATA_DIR") or read_config().get("data_dir", DEFAULT_DATA_DIR)
-        return cls(Path(str(data_dir)).expanduser().resolve())
+        if os.geteuid() == 0:
+            return cls._named(is_private=is_rootless())
+        shared, own = cls._named(is_private=False), cls._named(is_private=True)
+        if shared.data_dir == own.data_dir:
+            return shared if shared._is_roots() else own
+        if not os.environ.get("SPACE_API_URL"):  # Or else the key is for that server.
+            has_key = has_key or any(map(os.environ.get, ("SPACE_API_KEY", "SPACE_API_TOKEN")))
+        return shared if shared._is_roots() and (has_key or _is_member()) and not own.is_up() else own
+
+    @classmethod
+    def _named(cls, *, is_private: bool) -> Self:
+        default = private_data_dir() if is_private else DEFAULT_DATA_DIR
+        named = os.environ.get("SPACE_DATA_DIR") or read_config(is_private=is_private).get("data_dir")
+        return cls(Path(os.path.expanduser(str(named or default))).resolve(), is_private)  # noqa: PTH111
+
+    def _is_roots(self) -> bool:
+        with suppress(OSError):
+            return self.runtime_dir.exists() or self.data_dir.stat().st_uid == 0
+        return False
 
     @property
     def id(self) -> str:
@@ -63,8 +117,11 @@ class Installation:
 
     @property
     def runtime_dir(self) -> Path:
-        """State that lasts until `space down`. It is not under `data_dir`, as socket paths must be short."""
-        return RUNTIME_ROOT / self.id
+        """State that lasts until `space down`. Root's is not under `data_dir`, as socket paths must be short.
+
+        A user has no other place that is private, always exists, and outlasts a logout.
+        """
+        return self.data_dir / "run" if self.is_private else RUNTIME_ROOT / self.id
 
     @property
     def url_file(self) -> Path:
@@ -108,6 +165,16 @@ class Installation:
     @property
     def api_key_file(self) -> Path:
         return self.data_dir / "api-key"
+
+    @property
+    def group_key_file(self) -> Path:
+        """The API key of the group's members, who alone can read it."""
+        return self.runtime_dir / "group-key"
+
+    @property
+    def group_key_id_file(self) -> Path:
+        """Names that key, so that the next start can revoke it."""
+        return self.data_dir / "group-key-id"
 
     @property
     def keyring_file(self) -> Path:
@@ -186,6 +253,17 @@ class Installation:
         return self.data_dir / "store"
 
 
+def _users_directory(variable: str, default: str) -> Path:
+    # Path.home() raises for a user who has none.
+    return Path(os.environ.get(variable) or os.path.expanduser(default), "space")  # noqa: PTH111
+
+
+def _is_member() -> bool:
+    name = os.environ.get("SPACE_GROUP") or read_config().get("group", DEFAULT_GROUP)
+    group = find_group(str(name))
+    return sys.platform != "win32" and group is not None and group.gr_gid in (os.getegid(), *os.getgroups())
+
+
 def _is_locked(path: Path) -> bool:
     if sys.platform == "win32":
         return False
@@ -196,6 +274,6 @@ def _is_locked(path: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         pass
     return False

@@ -30,6 +30,7 @@ def setup(
     from space.settings import load_settings
 
     require_local()
+    local_server.gain_control()
     terminal, settings = Terminal(assume_yes=yes), load_settings()
     for note in server.prepare(settings, terminal, refresh=refresh).notes:
         terminal.say(f"Note: {note}")
@@ -42,10 +43,9 @@ def setup(
 def doctor(as_json: Json = False) -> None:
     """Say what works here and how to fix the rest. Exits with 1 if something needs fixing."""
     from space.host.doctor import run_checks
-    from space.settings import load_settings
 
     require_local()
-    findings = run_checks(load_settings())
+    findings = run_checks()
     if as_json:
         print_json(findings)
     else:
@@ -81,6 +81,7 @@ def up(
     from space.settings import load_settings
 
     require_local()
+    local_server.gain_control()
     settings = load_settings(
         port=port,
         runtime=runtime,
@@ -112,9 +113,14 @@ def down(
     from space.host.terminal import Terminal
 
     require_local()
+    local_server.gain_control()
     terminal = Terminal()
-    was_up = server.down(Installation.configured(), terminal, suspend=suspend)
-    terminal.say("Space is down." if was_up else "Space was not up.")
+    if server.down(installation := Installation.configured(), terminal, suspend=suspend):
+        terminal.say("Space is down.")
+    elif installation.is_private:
+        terminal.say("Your own server was not up. To stop root's, use sudo.")
+    else:
+        terminal.say("Space was not up.")
 
 
 @app.command()
@@ -125,6 +131,7 @@ def backup(file: Annotated[Path, typer.Argument(help="The tar to write. It holds
     from space.settings import load_settings
 
     require_local()
+    local_server.gain_control()
     terminal, settings = Terminal(), load_settings()
     server.back_up(settings.installation, terminal, file.resolve())
     for name in ("database_url", "object_store"):
@@ -139,6 +146,7 @@ def restore_disks() -> None:
     from space.host.terminal import Terminal
 
     require_local()
+    local_server.gain_control()
     server.restore_disks(Installation.configured(), Terminal())
 
 

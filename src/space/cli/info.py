@@ -65,7 +65,7 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "State", found["state"]
     yield "Failure", found["failure"]
     for condition in found["conditions"]:
-        if condition["condition_type"] in ("queued", "memory_pressure"):
+        if condition["condition_type"] in ("queued", "memory_pressure", "limits_enforced"):
             yield "Note", condition["message"]
     yield "Template", f"{found['template']} ({found['template_digest']})"
     yield "Runtime", f"{found['runtime']} ({found['isolation']})"

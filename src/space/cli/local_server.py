@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from space.installation import Installation, read_config
+from space.installation import Installation, find_group, is_rootless, read_config
+from space.model.errors import HostError, ServiceUnavailable
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -19,16 +20,45 @@ def ensure_server(assume_yes: bool) -> None:
 
     if configured_url():
         return
-    if not Installation.configured().is_up():
+    installation = Installation.configured()
+    if os.geteuid() == 0 and not installation.is_private:
+        ensure_as_root(assume_yes)
+    elif installation.is_private:
+        if not installation.is_up() or _has_min_isolation(installation):
+            from space.cli import private_server
+
+            private_server.ensure(installation)
+    elif not installation.is_up():
+        raise ServiceUnavailable("this host's server is down; ask its administrator to run `sudo space up`")
+    elif os.environ.get("SPACE_MIN_ISOLATION"):
+        raise HostError("only root can check SPACE_MIN_ISOLATION against this host's server")
+
+
+def gain_control() -> None:
+    """For a command that manages the server. Root has control already, and the group gets none."""
+    if (installation := Installation.configured()).is_private:
+        from space.host import private
+
+        private.enter(installation)
+
+
+def ensure_as_root(assume_yes: bool) -> None:
+    """The caller is the host's root, or that of a private server's namespace."""
+    if not (installation := Installation.configured()).is_up():
         from space.settings import load_settings
 
         start(load_settings(), assume_yes)
         print("It stays up for the next command; `space down` stops it.", file=sys.stderr)
-    elif os.environ.get("SPACE_MIN_ISOLATION") or "min_isolation" in read_config():
+    elif _has_min_isolation(installation):
         from space.host.server import require_isolation
         from space.settings import load_settings
 
         require_isolation(load_settings())
+
+
+def _has_min_isolation(installation: Installation) -> bool:
+    is_set = bool(os.environ.get("SPACE_MIN_ISOLATION"))
+    return is_set or "min_isolation" in read_config(is_private=installation.is_private)
 
 
 def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None) -> "Popen[bytes] | None":
@@ -45,6 +75,13 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     available = server.describe(settings.installation).runtimes
     for info in available.usable:
         terminal.say(f"Runtime {info.runtime}, {info.isolation}: {info.isolation.description}")
+    if is_rootless():
+        terminal.say(
+            f"Note: this server is your own, in {settings.data_dir}. Without root it limits no sandbox's CPU "
+            "or memory; `space doctor` lists what else is weaker."
+        )
+    elif supervisor and url and find_group(settings.group):
+        terminal.say(f"Members of the group {settings.group} can use it without sudo.")
     if not available.default:
         terminal.say(
             "Note: there is no default runtime, since `auto` never picks emulation. "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from space.cli import options
-from space.cli.local_server import ensure_server
+from space.cli.local_server import ensure_server, gain_control
 from space.cli.lookup import id_of
 from space.cli.options import require_local
 from space.cli.output import local_time, print_list
@@ -124,6 +124,7 @@ def rotate_key() -> None:
     from space.settings import load_settings
 
     require_local()
+    gain_control()
     require_root("rotating the key")
     done, unopened = keys.rotate(load_settings())
     typer.echo(

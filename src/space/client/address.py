@@ -63,7 +63,7 @@ def find_address(url: str | None = None, api_key: str | None = None) -> ServerAd
     if url or not _has_context():
         api_key = api_key or os.environ.get("SPACE_API_KEY") or os.environ.get("SPACE_API_TOKEN")
     if not url:  # The local key goes to the local server only.
-        local = local_address(Installation.configured(), api_key)
+        local = local_address(Installation.configured(has_key=bool(api_key)), api_key)
         url, api_key = local.url, local.api_key
     if not api_key:
         raise Unauthorized("no API key is set: set SPACE_API_KEY")
@@ -74,19 +74,32 @@ def find_address(url: str | None = None, api_key: str | None = None) -> ServerAd
 
 def local_address(installation: Installation, api_key: str | None = None) -> ServerAddress:
     try:
+        # A private server's URL outlasts a reboot, after which another user may be listening there.
+        if installation.is_private and not installation.is_up():
+            raise FileNotFoundError
         if not (url := installation.url_file.read_text()):
             raise ServiceUnavailable(
                 "this host is only a node of a cluster: set SPACE_API_URL and SPACE_API_KEY"
             )
-        return ServerAddress(url, url, api_key or installation.api_key_file.read_text().strip())
+        return ServerAddress(url, url, api_key or _local_key(installation))
     except FileNotFoundError:
         raise ServiceUnavailable(
             "no server is up here: run `space up --detach`, or set SPACE_API_URL"
         ) from None
     except PermissionError:
         raise HostError(
-            "only root can read the local API key", hint='Run: eval "$(sudo space env)"'
+            "only root and the group `space` can read this server's API keys",
+            hint='Join the group and log in again, or run: eval "$(sudo space env)"',
         ) from None
+
+
+def _local_key(installation: Installation) -> str:
+    try:
+        return installation.api_key_file.read_text().strip()
+    except PermissionError:
+        if not installation.group_key_file.exists():
+            raise
+    return installation.group_key_file.read_text().strip()
 
 
 def origin_of(url: str) -> str:

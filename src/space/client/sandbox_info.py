@@ -28,6 +28,8 @@ class SandboxInfo:
     """The size that its next start will give it, if that is another."""
     host_mounts: list[dict[str, str]] = field(default_factory=list)
     """Its live directories. The server does not know of synced ones."""
+    limits_enforced: bool = True
+    """False on a server without root, whose host does not hold it to its vCPUs and memory."""
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
@@ -44,6 +46,7 @@ class SandboxInfo:
             effective_resources=body.get("effective_resources"),
             pending_resources=body.get("pending_resources"),
             host_mounts=body.get("host_mounts", []),
+            limits_enforced="rootless" not in reasons,
         )
 
 

@@ -4,7 +4,7 @@ import os
 import pwd
 from pathlib import Path
 
-from space.installation import RUNTIME_ROOT
+from space.installation import RUNTIME_ROOT, is_rootless
 from space.linux import files
 from space.linux.commands import run
 from space.model.errors import HostError
@@ -25,7 +25,9 @@ def require_root(action: str) -> None:
 
 
 def account(name: str) -> pwd.struct_passwd:
-    """Returns a system user, and creates it if it does not exist."""
+    """Returns a system user, and creates it if it does not exist. Without root, all are the one user."""
+    if is_rootless():
+        return pwd.struct_passwd((name, "x", 0, 0, "", "/nonexistent", "/usr/sbin/nologin"))
     with files.locked(RUNTIME_ROOT / "accounts.lock"):
         try:
             return pwd.getpwnam(name)

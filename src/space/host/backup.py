@@ -32,6 +32,7 @@ def write(installation: Installation, target: Path) -> None:
         installation.keyring_file.parent,
         installation.authority_file,
         installation.api_key_file,
+        installation.group_key_id_file,
         # A stopped sandbox's volumes are read in the environment that it ran in.
         installation.environments_dir,
         installation.artifacts_dir,

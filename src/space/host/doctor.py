@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from space.host import kvm_advice, packages, postgres, server, services
+from space.host import kvm_advice, packages, postgres, private, server, services
 from space.host.setup import current_catalog
 from space.images.catalog import Environments
 from space.installation import Installation
@@ -19,7 +19,7 @@ from space.model.limits import MIB
 from space.model.runtimes import Isolation
 from space.rpc.worker.calls import GetDiskUsage
 from space.rpc.worker.client import WorkerClient
-from space.settings import Settings
+from space.settings import Settings, load_settings
 from space.telemetry.logs import last_line
 from space.worker.node import reservations
 from space.worker.node.memory_meter import default_capacity_mib
@@ -35,13 +35,20 @@ class Finding:
     text: str
 
 
-def run_checks(settings: Settings) -> list[Finding]:
-    checks = [_packages, _devices, _cgroups, _disk]
-    if os.geteuid() == 0:
-        checks += [_runtimes, _database, _server]
-    findings = (
-        [] if os.geteuid() == 0 else [Finding("root", "problem", "the server needs root; run this with sudo")]
-    )
+def run_checks() -> list[Finding]:
+    """For a private server, it enters the user namespace, and so needs a process with one thread."""
+    findings: list[Finding] = []
+    if (installation := Installation.configured()).is_private:
+        try:
+            private.enter(installation)
+        except SpaceError as error:
+            return [Finding("rootless", "problem", error.message)]
+        checks = [_rootless, _packages, _capacity, _disk, _runtimes, _database, _server]
+    elif os.geteuid() == 0:
+        checks = [_packages, _devices, _cgroups, _capacity, _disk, _runtimes, _database, _server, _group]
+    else:
+        return [_as_member(installation)]
+    settings = load_settings()
     for check in checks:
         try:
             findings += check(settings)
@@ -51,11 +58,40 @@ def run_checks(settings: Settings) -> list[Finding]:
     return findings
 
 
+def _as_member(installation: Installation) -> Finding:
+    rest = "`sudo space doctor` checks the host"
+    if not installation.is_up():
+        return Finding("server", "problem", f"root's is not up; `sudo space up` starts it, and {rest}")
+    if not os.access(installation.group_key_file, os.R_OK):
+        return Finding("server", "problem", f"root's is up, but not for any group of yours; {rest}")
+    url = installation.url_file.read_text()
+    return Finding("server", "ok", f"root's is up at {url}, and you use it through your group; {rest}")
+
+
+def _rootless(settings: Settings) -> Iterator[Finding]:
+    private.check(settings)
+    yield Finding("rootless", "ok", f"user namespaces work; your own server is in {settings.data_dir}")
+    for subject, text in private.DIFFERENCES.items():
+        yield Finding(subject, "note", text)
+
+
+def _group(settings: Settings) -> Iterator[Finding]:
+    if settings.installation.group_key_file.exists():
+        yield Finding(
+            "group",
+            "note",
+            f"members of {settings.installation.group_key_file.group()} can use the default project's "
+            "sandboxes, with their live directories, and its volumes and secrets",
+        )
+
+
 def _packages(settings: Settings) -> Iterator[Finding]:
-    if missing := packages.missing(settings):
-        yield Finding("packages", "problem", f"missing {' '.join(missing)}; `space setup` installs them")
-    else:
+    if not (missing := packages.missing(settings)):
         yield Finding("packages", "ok", "all installed")
+    elif settings.installation.is_private:
+        yield Finding("packages", "problem", packages.request_for(missing))
+    else:
+        yield Finding("packages", "problem", f"missing {' '.join(missing)}; `space setup` installs them")
 
 
 def _devices(settings: Settings) -> Iterator[Finding]:
@@ -73,6 +109,9 @@ def _devices(settings: Settings) -> Iterator[Finding]:
 def _cgroups(settings: Settings) -> Iterator[Finding]:
     parent = Cgroup.parent_for_us()
     yield Finding("cgroups", "ok", f"{'v2' if parent.is_v2 else 'v1'}, with memory, cpu and pids")
+
+
+def _capacity(settings: Settings) -> Iterator[Finding]:
     memory_mib = settings.memory_capacity_mib or default_capacity_mib(
         reservations.cgroup_for(settings.installation)
     )

@@ -7,35 +7,46 @@ from pathlib import Path
 from space.host import postgres
 from space.host.terminal import Terminal
 from space.images.debian import KEYRING
+from space.installation import is_rootless
 from space.linux import commands
 from space.model.errors import HostError
 from space.settings import Settings
 
 _PROGRAMS = {
     "bwrap": "bubblewrap",
-    "chattr": "e2fsprogs",
     "ip": "iproute2",
-    "mkfs.btrfs": "btrfs-progs",
-    "mkfs.erofs": "erofs-utils",
-    "mkfs.ext4": "e2fsprogs",
     "mmdebstrap": "mmdebstrap",
     "mount": "mount",
     "nft": "nftables",
     "setpriv": "util-linux",
-    "useradd": "passwd",
     "zstd": "zstd",
 }
+_WITH_ROOT = {
+    "chattr": "e2fsprogs",
+    "mkfs.btrfs": "btrfs-progs",
+    "mkfs.erofs": "erofs-utils",
+    "mkfs.ext4": "e2fsprogs",
+    "useradd": "passwd",
+}
+_WITHOUT_ROOT = {"fakeroot": "fakeroot"}
 _NO_CLUSTER_FILE = Path("/etc/postgresql-common/createcluster.d/space.conf")
 _TIMEOUT_S = 3600
 
 
 def missing(settings: Settings) -> list[str]:
-    wanted = {package for program, package in _PROGRAMS.items() if not commands.find(program)}
+    programs = _PROGRAMS | (_WITHOUT_ROOT if is_rootless() else _WITH_ROOT)
+    wanted = {package for program, package in programs.items() if not commands.find(program)}
     if not KEYRING.exists():
         wanted.add("debian-archive-keyring")
     if settings.has_own_database and not postgres.installed_versions():
         wanted.add("postgresql")
     return sorted(wanted)
+
+
+def request_for(packages: list[str]) -> str:
+    """Returns what a user without root must ask for."""
+    command = f"sudo apt-get install --no-install-recommends {' '.join(packages)}"
+    return f"this host lacks packages; ask its administrator to run: {command}"
 
 
 def install(packages: list[str], terminal: Terminal) -> None:
@@ -46,6 +57,8 @@ def install(packages: list[str], terminal: Terminal) -> None:
         raise HostError(
             f"this host lacks {listed}", hint="Set-up installs packages only on Debian and Ubuntu."
         )
+    if is_rootless():
+        raise HostError(request_for(packages))
     terminal.say(f"Space will install these packages: {listed}")
     if not terminal.confirm("Go ahead?"):
         raise HostError("nothing was installed", hint=f"Space needs: apt-get install {listed}")

@@ -1,11 +1,12 @@
 """The private PostgreSQL. It has no TCP port and no password: the kernel says who is at its socket."""
 
 import os
+import pwd
 import shlex
 from pathlib import Path
 
 from space.host.accounts import API_USER, DATABASE_USER, account
-from space.installation import Installation
+from space.installation import Installation, is_rootless
 from space.linux import files
 from space.linux.commands import Argv, find, run
 from space.linux.jail import Jail, as_user
@@ -20,6 +21,8 @@ _OPTIONS = {
     "log_error_verbosity": "terse",
     "log_checkpoints": "off",
 }
+# PostgreSQL refuses uid 0, and any without a name. So a rootless one runs in a namespace that calls it this.
+_ROOTLESS_USER = "daemon"
 
 
 def installed_versions() -> dict[int, Path]:
@@ -47,10 +50,11 @@ def initialize(installation: Installation) -> None:
         statements = b"CREATE ROLE space LOGIN\nCREATE DATABASE space OWNER space\n"
         single: Argv = [programs / "postgres", *shlex.split("--single -D /data -c exit_on_error=on postgres")]
         run(_jailed(data, single), stdin=statements, timeout_s=300, name="postgres")
-        (data / "pg_hba.conf").write_text(
-            f"local space space peer map=space\nlocal all {DATABASE_USER} peer\n"
-        )
-        (data / "pg_ident.conf").write_text(f"space {API_USER} space\nspace root space\n")
+        # A rootless api has the database's own uid, and must not be its superuser.
+        superuser = "" if is_rootless() else f"local all {DATABASE_USER} peer\n"
+        callers = [_ROOTLESS_USER] if is_rootless() else [API_USER, "root"]
+        (data / "pg_hba.conf").write_text(f"local space space peer map=space\n{superuser}")
+        (data / "pg_ident.conf").write_text("".join(f"space {name} space\n" for name in callers))
 
 
 def server(installation: Installation) -> tuple[Jail, Argv]:
@@ -58,10 +62,9 @@ def server(installation: Installation) -> tuple[Jail, Argv]:
     installation.database_socket_dir.mkdir(exist_ok=True)
     os.chown(installation.database_socket_dir, owner.pw_uid, owner.pw_gid)
     options = [f"--{name}={value}" for name, value in _OPTIONS.items()]
-    jail = _jail(installation.database_dir).write(installation.database_socket_dir, "/socket")
-    return jail, as_user(
-        owner.pw_uid, owner.pw_gid, [programs_for(installation) / "postgres", "-D", "/data", *options]
-    )
+    argv: Argv = [programs_for(installation) / "postgres", "-D", "/data", *options]
+    jail, argv = _confined(installation.database_dir, argv)
+    return jail.write(installation.database_socket_dir, "/socket"), argv
 
 
 def is_ready(installation: Installation) -> bool:
@@ -83,10 +86,17 @@ def programs_for(installation: Installation) -> Path:
     return programs
 
 
-def _jail(data: Path) -> Jail:
-    return Jail().host_programs().scratch("/dev/shm").scratch("/tmp").read(Path("/etc")).write(data, "/data")
+def _confined(data: Path, argv: Argv) -> tuple[Jail, Argv]:
+    jail = Jail().host_programs().scratch("/dev/shm").scratch("/tmp").read(Path("/etc")).write(data, "/data")
+    if is_rootless():
+        uid = str(pwd.getpwnam(_ROOTLESS_USER).pw_uid)
+        # With pids of its own, it cannot take one of the user's other processes for its earlier self.
+        jail.own_processes().options("--unshare-user", "--uid", uid, "--gid", uid, "--cap-drop", "ALL")
+        return jail, argv
+    owner = account(DATABASE_USER)
+    return jail, as_user(owner.pw_uid, owner.pw_gid, argv)
 
 
 def _jailed(data: Path, argv: Argv) -> Argv:
-    owner = account(DATABASE_USER)
-    return _jail(data).command(as_user(owner.pw_uid, owner.pw_gid, argv))
+    jail, argv = _confined(data, argv)
+    return jail.command(argv)

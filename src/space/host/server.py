@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from space.host import backup, drain, joining, listeners, mirrors, services, systemd, xterm
+from space.host import backup, drain, joining, listeners, mirrors, private, services, systemd, xterm
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -38,6 +38,8 @@ _LEASE_TIMEOUT_S = 15
 
 def prepare(settings: Settings, terminal: Terminal, *, refresh: bool = False) -> Catalog:
     require_root("set-up")
+    if settings.installation.is_private:
+        private.check(settings)
     with _installation_lock(settings.installation, terminal):
         catalog = set_up(settings, terminal, refresh=refresh)
         if not settings.installation.is_joined:
@@ -51,6 +53,8 @@ def up(
     """Returns the new supervisor once the server is ready, or None if one was already up."""
     require_root("starting the server")
     installation = settings.installation
+    if installation.is_private:
+        private.check(settings, is_joining=bool(invitation))
     with _installation_lock(installation, terminal):
         if installation.is_up():
             require_isolation(settings)
@@ -147,6 +151,8 @@ def _installation_lock(installation: Installation, terminal: Terminal) -> Iterat
         try:
             installation.data_dir.parent.mkdir(parents=True, exist_ok=True)
             installation.data_dir.mkdir(mode=0o700, exist_ok=True)
+            if installation.is_private:  # No user of the services' own guards the sockets in it.
+                installation.data_dir.chmod(0o700)
             stack.enter_context(files.locked(lock, wait=False))
         except BlockingIOError:
             with terminal.step("Waiting for another space command"):

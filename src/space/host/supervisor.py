@@ -15,6 +15,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from ipaddress import ip_address
 
 from space.host import listeners, postgres, services
+from space.host.group import GroupKey
 from space.host.services import ServiceSpec
 from space.host.tls import TlsCopy
 from space.installation import Installation
@@ -43,6 +44,7 @@ class Supervisor:
         self._installation = settings.installation
         self._listener = listener
         self._tls = TlsCopy(settings)
+        self._group_key = GroupKey(settings)
         self._children: dict[str, tuple[ServiceSpec, subprocess.Popen[bytes]]] = {}
 
     def start(self) -> None:
@@ -70,6 +72,7 @@ class Supervisor:
         if ip_address(host).is_unspecified:
             host = "::1" if ":" in host else "127.0.0.1"
         self._wait_until(partial(_is_healthy, host, port, bool(self._settings.tls_files)), "api")
+        self._group_key.refresh()
         if self._settings.tls_files:  # Its certificate probably has only the public name.
             return self._settings.public_url or f"https://{HostPort(host, port)}"
         return f"http://{HostPort(host, port)}"
@@ -97,6 +100,7 @@ class Supervisor:
                     self._rotate_log(name)
                 try:
                     if self._listener:
+                        self._group_key.refresh()
                         self._tls.refresh()
                 except (HostError, OSError) as error:
                     logger.warning("keeping the certificate in use: %s", error)

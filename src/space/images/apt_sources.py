@@ -78,7 +78,12 @@ def for_guests(mirrors: Iterable[Mirror]) -> list[Mirror]:
 
 def defaults(suite: str) -> Sources:
     """Returns Debian's default sources, as mmdebstrap knows them. This downloads nothing."""
-    options = ["--mode=root", "--variant=custom", "--format=null", "--skip=update,check/signed-by"]
+    options = [
+        "--mode=root",
+        "--variant=custom",
+        "--format=null",
+        "--skip=update,check/signed-by,chroot/mount",
+    ]
     show = '--setup-hook=cat "$1/etc/apt/sources.list" >"$LISTED"'
     with tempfile.NamedTemporaryFile("r") as listed:
         argv = ["unshare", "--mount", "mmdebstrap", *options, show, suite, "/dev/null"]

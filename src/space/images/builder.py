@@ -10,7 +10,7 @@ from space.images import kernel, ssh, system
 from space.images.artifacts import Artifacts
 from space.images.cache import ArtifactCache, Progress, source_digest, stamp
 from space.images.debian import Debian, debian_architecture
-from space.images.erofs import make_erofs
+from space.images.erofs import make_erofs, make_system_tar
 from space.model.errors import HostError
 from space.settings import Settings
 
@@ -41,7 +41,7 @@ class ImageBuilder:
 
     @cached_property
     def kernel(self) -> str:
-        """The digest of the kernel's artifact. The next three properties are such digests too."""
+        """The digest of the kernel's artifact. The next four properties are such digests too."""
         if image := self.settings.guest_kernel:
             return self.artifacts.add(self._derive_from_files("kernel", image, kernel.build_kernel))
         return self.artifacts.add(self.derive("kernel", self.guest_packages, _build_debians_kernel))
@@ -59,6 +59,10 @@ class ImageBuilder:
     @cached_property
     def system_erofs(self) -> str:
         return self.artifacts.add(self.derive("system-erofs", self._system, make_erofs))
+
+    @cached_property
+    def system_tar(self) -> str:
+        return self.artifacts.add(self.derive("system-tar", self._system, make_system_tar))
 
     @cached_property
     def system_image(self) -> str:

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from space.images import apt_sources
+from space.images import apt_sources, fake_owners
 from space.images.apt_sources import Sources
 from space.images.cache import ArtifactCache
+from space.installation import is_rootless
 from space.linux.commands import Argv, run
 from space.linux.hardware import architecture
 from space.model.errors import HostError
@@ -60,16 +61,18 @@ class Debian:
     def _bootstrap(self, target: Path, options: Argv, scratch: Path) -> None:
         (apt_options := scratch / "apt.conf").write_bytes(_host_apt_options())
         apt_sources.write(self._sources(), host := scratch / "host", host)
-        hooks = []
+        hooks: list[str | Path] = []
         if "--variant=extract" not in options:
             apt_sources.write(self.guest_sources(), guest := scratch / "guest", Path("/etc/apt"))
             hooks.append(
                 '--customize-hook=cd "$1/etc" && rm -f apt/apt.conf.d/99mmdebstrap resolv.conf hostname && '
                 f"cp -R {shlex.quote(str(guest))}/. apt && chmod -R go+rX apt"
             )
+            hooks += fake_owners.HOOKS if is_rootless() else ()
         # In namespaces of its own, so that no mount or process survives an interruption.
         argv: list[str | Path] = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
-        argv += ["mmdebstrap", "--mode=root", f"--aptopt={apt_options}", f"--keyring={KEYRING}"]
+        argv += fake_owners.MMDEBSTRAP if is_rootless() else ["mmdebstrap"]
+        argv += ["--mode=root", f"--aptopt={apt_options}", f"--keyring={KEYRING}"]
         argv += ["--skip=check/signed-by", '--aptopt=APT::Sandbox::User "root"']
         argv += [*options, *hooks, self._suite, target, "-"]
         # The sources go by stdin, since a mirror's address may hold a password.

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from space.installation import is_rootless
 from space.linux.libc import syncfs
 from space.model.errors import HostError
 
@@ -113,7 +114,8 @@ def move_or_clone(source: Path, target: Path) -> None:
             # Refused while anyone has a writable descriptor or mapping. It ends when the file is closed.
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError:
-            clone(source, target)
+            # A rootless server's store may have no reflinks.
+            (shutil.copyfile if is_rootless() else clone)(source, target)
         else:
             source.rename(target)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Self
 
+from space.installation import is_rootless
 from space.linux import commands, libc
 from space.linux.commands import Argv
 from space.model.errors import HostError
@@ -101,7 +102,7 @@ def allowing_devices(directory: Path, argv: Argv) -> Argv:
 
 
 def as_user(uid: int, gid: int, argv: Argv) -> list[str | Path]:
-    """Runs `argv` with no capabilities and no way to regain any."""
-    identity = [f"--reuid={uid}", f"--regid={gid}", "--clear-groups"]
+    """Runs `argv` with no capabilities and no way to regain any. A rootless server has no other user."""
+    identity = [] if is_rootless() else [f"--reuid={uid}", f"--regid={gid}", "--clear-groups"]
     no_privileges = ["--inh-caps=-all", "--bounding-set=-all", "--no-new-privs"]
     return ["/usr/bin/setpriv", *identity, *no_privileges, "--", *argv]

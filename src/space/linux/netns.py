@@ -1,11 +1,15 @@
 """Network namespaces held by a descriptor. With no name and no mount, one cannot outlive its users."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, TypeVar
 
+from space.installation import is_rootless
 from space.linux.libc import CLONE_NEWNET, setns, unshare
+
+T = TypeVar("T")
 
 _CURRENT = "/proc/thread-self/ns/net"
 
@@ -16,9 +20,7 @@ class NetworkNamespace:
 
     @classmethod
     def create(cls) -> Self:
-        with _restoring_namespace():
-            unshare(CLONE_NEWNET)
-            return cls(os.open(_CURRENT, os.O_RDONLY))
+        return cls(_visit(lambda: unshare(CLONE_NEWNET), lambda: os.open(_CURRENT, os.O_RDONLY)))
 
     @classmethod
     def of_process(cls, pid: int) -> Self:
@@ -32,9 +34,13 @@ class NetworkNamespace:
     def fileno(self) -> int:
         return self._fd
 
+    def call(self, work: Callable[[], T]) -> T:
+        """Runs `work` in the namespace, which its new sockets and children keep."""
+        return _visit(lambda: setns(self._fd, CLONE_NEWNET), work)
+
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Moves this thread into the namespace, for new sockets and children. Never await in the block."""
+        """Like `call`, for a block. It needs root. Never await in the block."""
         with _restoring_namespace():
             setns(self._fd, CLONE_NEWNET)
             yield
@@ -43,6 +49,18 @@ class NetworkNamespace:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def _visit(enter: Callable[[], None], work: Callable[[], T]) -> T:
+    def inside() -> T:
+        enter()
+        return work()
+
+    if is_rootless():  # Only root may return to the host's namespace, so this thread must not leave it.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(inside).result()
+    with _restoring_namespace():
+        return inside()
 
 
 @contextmanager

@@ -6,10 +6,18 @@ from typing import Any
 from pydantic import model_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
 
-from space.installation import read_config
+from space.installation import Installation, is_rootless, read_config
 from space.model import setting_names
 from space.model.errors import HostError
 from space.model.text import is_unicode
+
+
+def _private_defaults() -> dict[str, Any]:
+    """Each user's server needs its own directories and port."""
+    if not is_rootless():
+        return {}
+    data_dir = Installation.configured().data_dir
+    return {"data_dir": data_dir, "cache_dir": data_dir / "cache", "port": 0}
 
 
 class SettingsSources(BaseSettings):
@@ -24,7 +32,7 @@ class SettingsSources(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         setting_names.check_file(file := read_config(), cls.model_fields)
         setting_names.check_variables(os.environ, cls.model_fields)
-        return init_settings, env_settings, InitSettingsSource(settings_cls, file)
+        return init_settings, env_settings, InitSettingsSource(settings_cls, _private_defaults() | file)
 
     @model_validator(mode="before")
     @classmethod

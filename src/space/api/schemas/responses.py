@@ -11,6 +11,7 @@ from space.control.records.sandboxes import SandboxRecord
 from space.control.records.sessions import AttachmentToken, SessionRecord
 from space.dataplane.routes import attach_path, events_path
 from space.dataplane.schemas import ServerFrame
+from space.installation import is_rootless
 from space.model.lifecycle import TRANSITIONS, OperationKind, State
 from space.rpc.agent.replies import ProcessInfo
 
@@ -25,6 +26,7 @@ _STATUS_WHILE_PENDING = {
     OperationKind.CHECKPOINT: "checkpointing",
     OperationKind.FORK: "forking",
 }
+_NO_LIMITS = "the server has no root, so the host enforces no limit on CPU, memory or processes"
 
 
 def _omitted_if_none() -> Any:
@@ -139,6 +141,12 @@ class Sandbox(BaseModel):
             conditions.append(
                 Condition(condition_type="queued", status="true", reason="waiting_for_room", message=wait)
             )
+        if is_rootless():
+            conditions.append(
+                Condition(
+                    condition_type="limits_enforced", status="false", reason="rootless", message=_NO_LIMITS
+                )
+            )
         idle_policy = record.effective_idle_policy
         first, idle = idle_policy.first, idle_policy.next(record.state, record.active_at, record.created_at)
         due_at = [plan[0] for plan in (idle, record.deadline_action) if plan]
@@ -148,7 +156,8 @@ class Sandbox(BaseModel):
             "resources": vars(record.requested),
             "effective_resources": vars(record.spec.shape),
             "pending_resources": vars(record.next_shape) if record.next_shape != record.spec.shape else None,
-            "isolation_description": record.isolation.description,
+            "isolation_description": record.isolation.description
+            + (f"; {_NO_LIMITS}" if is_rootless() else ""),
             "node": None if record.is_stored else record.node,
             "volume_mounts": [
                 VolumeMount(

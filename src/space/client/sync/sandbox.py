@@ -16,7 +16,7 @@ from space.client.sync import records
 from space.client.sync.location import is_any_synced, is_synced, records_dir
 from space.client.sync.records import SyncedDirectory
 from space.client.sync.report import SyncReport
-from space.installation import Installation
+from space.installation import Installation, private_data_dir
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, NotFound, SpaceError
 from space.model.text import printable
 
@@ -26,7 +26,7 @@ _TO_RUN = {"paused": "wake", "suspended": "wake", "stopped": "start", "failed": 
 
 def require_no_private_files(local: Path) -> None:
     """A guest that could read or write these would get the user's key, or choose what is synced next."""
-    of_server = [Installation.configured().data_dir] if sys.platform == "linux" else []
+    of_server = [Installation.configured().data_dir, private_data_dir()] if sys.platform == "linux" else []
     for private in (records_dir().parent, saved_logins.directory(), *of_server):
         private = Path(os.path.realpath(private))
         if _contains(local, private) or _contains(private, local):

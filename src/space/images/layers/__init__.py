@@ -6,8 +6,18 @@ from space.images.layers.operations import (
     import_archive,
     import_root,
     is_over_limit,
+    make_image,
     select,
     stack,
 )
 
-__all__ = ["LayeredRoot", "Selection", "import_archive", "import_root", "is_over_limit", "select", "stack"]
+__all__ = [
+    "LayeredRoot",
+    "Selection",
+    "import_archive",
+    "import_root",
+    "is_over_limit",
+    "make_image",
+    "select",
+    "stack",
+]

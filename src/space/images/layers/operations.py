@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from space.guest import docker
 from space.images.layers import confinement
 from space.images.layers.tool.limits import (
     MAX_ENTRIES,
@@ -60,6 +61,11 @@ class Selection:
     """Nothing matched."""
 
 
+@dataclass(frozen=True)
+class Image:
+    has_docker: bool
+
+
 def stack(base: Sequence[Path], layers: Sequence[Path], target: Path, max_bytes: int) -> LayeredRoot:
     """Lays an image's layers, lowest first, over `base`."""
     if (count := len(base) + len(layers)) > MAX_LAYERS:
@@ -85,6 +91,12 @@ def select(source: Sequence[Path], selector: Selector, target: Path, max_bytes: 
         raise InvalidRequest(f"a path to copy is longer than the limit of {MAX_PATH_BYTES} bytes")
     request = {"operation": "select", "selector": asdict(selector)}
     return confinement.run_tool(request, source, target, max_bytes, Selection)
+
+
+def make_image(system: Path, template: Sequence[Path], target: Path, max_bytes: int) -> Image:
+    """Writes an EROFS image of the tar `system`, with a template's layers at /template."""
+    request = {"operation": "image", "docker_marker": docker.MARKER}
+    return confinement.run_tool(request, [system, *template], target, max_bytes, Image)
 
 
 def is_over_limit(error: InvalidRequest, max_bytes: int) -> bool:

@@ -68,8 +68,7 @@ table arp space {{
 
 def seal(namespace: NetworkNamespace) -> None:
     """Installs the firewall rules, before the link exists. It blocks, as do `add_tap` and `add_veth`."""
-    with namespace.entered():
-        run(["nft", "-f", "-"], stdin=_RULES.encode())
+    namespace.call(lambda: run(["nft", "-f", "-"], stdin=_RULES.encode()))
 
 
 def add_tap(namespace: NetworkNamespace, uid: int) -> None:
@@ -92,7 +91,11 @@ def add_veth(namespace: NetworkNamespace) -> NetworkNamespace:
 
 def listen(namespace: NetworkNamespace) -> list[socket.socket]:
     """Opens the listeners that are the guest's only way out. While nobody holds them, it has none."""
-    with namespace.entered(), ExitStack() as undo:
+    return namespace.call(_listen)
+
+
+def _listen() -> list[socket.socket]:
+    with ExitStack() as undo:
         tcp = undo.enter_context(socket.create_server((HOST_ADDRESS, _GATEWAY_PORT), backlog=512))
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         udp = undo.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
@@ -115,12 +118,10 @@ def open_tap(namespace: NetworkNamespace) -> int:
 
 def new_socket(namespace: NetworkNamespace) -> socket.socket:
     """Returns a TCP socket that can reach this guest and nothing else."""
-    with namespace.entered():
-        tcp = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    tcp = namespace.call(lambda: socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return tcp
 
 
 def _configure(namespace: NetworkNamespace, *commands: str) -> None:
-    with namespace.entered():
-        run(["ip", "-batch", "-"], stdin="\n".join(commands).encode())
+    namespace.call(lambda: run(["ip", "-batch", "-"], stdin="\n".join(commands).encode()))

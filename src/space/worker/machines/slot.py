@@ -58,8 +58,8 @@ class Slot:
         ]
         console = self.console.open()
         try:
-            with self.network.entered():
-                self.child = spawn(
+            self.child = self.network.call(
+                lambda: spawn(
                     self.cgroup,
                     ["/bin/sh", "-c", "\n".join(script), "sh", *argv],
                     output=console,
@@ -68,6 +68,7 @@ class Slot:
                     pass_fds=pass_fds,
                     stdin=stdin,
                 )
+            )
         finally:
             os.close(console)
         self.launched.set_result(ProcessId.of(self.child.pid))

@@ -71,8 +71,7 @@ class Launcher:
                 with nullcontext() if is_base else suppress(InvalidRequest, FailedPrecondition):
                     await start_command.run(machine, manifest)
                 return machine
-        if runtime.has_overlay:
-            await self._templates.unpack(spec.template)  # Before the deadline begins.
+        await runtime.prepare_template(spec, self._templates)
         size_bytes = sum(path.stat().st_blocks for path in snapshot.iterdir()) * 512
         starting = self._starting(spec, expected_mib=snapshots.memory_mib(snapshot), is_wake=hostname is None)
         async with self._restores, starting as machine:

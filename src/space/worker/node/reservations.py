@@ -8,6 +8,7 @@ from typing import Literal
 from space.installation import RUNTIME_ROOT, Installation
 from space.linux import files
 from space.linux.cgroups import Cgroup
+from space.linux.process_groups import ProcessGroup
 from space.linux.scopes import SystemdScope
 from space.model.errors import HostError
 
@@ -36,11 +37,18 @@ class Reservation:
 
 
 def scope_of(installation: Installation) -> SystemdScope | None:
-    return SystemdScope.named(f"space-{installation.id}")
+    return None if installation.is_private else SystemdScope.named(f"space-{installation.id}")
+
+
+def process_group_of(installation: Installation) -> ProcessGroup:
+    """Returns a private server's stand-in for a cgroup. Such a server has nothing else to reserve."""
+    return ProcessGroup.under(installation.runtime_dir / "machines")
 
 
 def cgroup_for(installation: Installation) -> Cgroup:
     """Returns the cgroup for the machines of a new reservation outside Kubernetes."""
+    if installation.is_private:
+        return process_group_of(installation)
     scope = scope_of(installation)
     return (scope.cgroup if scope else Cgroup.parent_for_us()).child(f"space-{installation.id}")
 
@@ -50,6 +58,8 @@ def reserve(installation: Installation, *, is_in_pod: bool = False) -> Reservati
 
     In a Pod it is outside the Pod's cgroup, which ends with it.
     """
+    if installation.is_private:
+        process_group_of(installation).create()
     if not is_in_pod and (scope := scope_of(installation)):
         scope.open()
     if not (reservation := reserved(installation)):
@@ -61,6 +71,8 @@ def reserve(installation: Installation, *, is_in_pod: bool = False) -> Reservati
 
 
 def reserved(installation: Installation) -> Reservation | None:
+    if installation.is_private:
+        return Reservation(1, 0, group) if (group := process_group_of(installation)).exists() else None
     try:
         return files.read_record(_path(installation), Reservation)
     except FileNotFoundError:
@@ -69,7 +81,9 @@ def reserved(installation: Installation) -> Reservation | None:
 
 def release(installation: Installation) -> None:
     """Ends every machine of the installation."""
-    if reservation := reserved(installation):
+    if installation.is_private:
+        process_group_of(installation).destroy()
+    elif reservation := reserved(installation):
         reservation.watchdog_cgroup.destroy()
         reservation.cgroup.destroy()
         _path(installation).unlink()

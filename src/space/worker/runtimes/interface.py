@@ -107,6 +107,11 @@ class Runtime(ABC):
         """Creates the guest's network link. It runs in a thread, once the slot's network is sealed."""
         network.add_tap(slot.network, slot.uid)
 
+    async def prepare_template(self, spec: MachineSpec, templates: TemplateFiles) -> None:
+        """Does the slow work that `restore` needs for the template, before the restore's deadline begins."""
+        if self.has_overlay:
+            await templates.unpack(spec.template)
+
     @abstractmethod
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         """Starts the template afresh. The agent need not be listening yet."""

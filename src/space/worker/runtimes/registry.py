@@ -2,9 +2,11 @@
 
 from importlib.metadata import entry_points
 
+from space.installation import is_rootless
 from space.model.errors import HostError
 from space.worker.runtimes.firecracker import Firecracker
 from space.worker.runtimes.gvisor import Gvisor
+from space.worker.runtimes.gvisor.rootless import RootlessGvisor
 from space.worker.runtimes.interface import Runtime
 from space.worker.runtimes.qemu import Qemu
 
@@ -13,6 +15,8 @@ ENTRY_POINT_GROUP = "space.runtimes"
 
 def known_runtimes() -> tuple[dict[str, type[Runtime]], dict[str, str]]:
     """Returns the runtimes, preferred first within an isolation class, and why any failed to load."""
+    if is_rootless():
+        return {Gvisor.name: RootlessGvisor}, dict.fromkeys((Firecracker.name, Qemu.name), "it needs root")
     known: dict[str, type[Runtime]] = {runtime.name: runtime for runtime in (Firecracker, Qemu, Gvisor)}
     broken = {}
     for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):

@@ -84,6 +84,16 @@ class DiskBoot:
         finally:
             await self._machines.destroy(machine)
 
+    @asynccontextmanager
+    async def restored(self, spec: MachineSpec, snapshot: Path) -> AsyncIterator[Machine]:
+        """Like `reader`, for a snapshot that has no disk. The copy has no network, and its commands stop."""
+        machine = await self._pools.with_eviction(partial(self._launcher.restore, spec, snapshot, None))
+        try:
+            await machine.agent.set_commands_paused(True)
+            yield machine
+        finally:
+            await self._machines.destroy(machine)
+
     async def boot_from_snapshot(self, spec: MachineSpec, snapshot: Path, hostname: str) -> Machine:
         if disk := snapshots.disk_of(snapshot):
             return await self.boot(spec, disk, hostname)

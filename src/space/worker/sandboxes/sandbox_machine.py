@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from space.linux import files
-from space.model.errors import Conflict, GuestError, HostError, ServiceUnavailable, SpaceError
+from space.model.errors import (
+    Conflict,
+    FailedPrecondition,
+    GuestError,
+    HostError,
+    ServiceUnavailable,
+    SpaceError,
+)
 from space.model.ids import hostname_of
 from space.model.shape import Shape
 from space.rpc.agent.client import PAUSED, AgentClient
@@ -182,6 +189,8 @@ class SandboxMachine:
         if self.record.files_only_reason and self.record.has_overlay and (disk := machine.disk):
             await self.capture_disk(disk, target)
             return self.record.files_only_reason
+        if (reason := self.record.files_only_reason) and not machine.disk:
+            raise FailedPrecondition(f"the sandbox has no disk, so it is saved whole or not at all: {reason}")
         self._throttle.release()
         self.is_capturing = True
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from space.images import volumes
+from space.installation import is_rootless
 from space.linux import hardware
 from space.model.errors import CapacityUnavailable
 from space.model.shape import Shape
@@ -34,10 +35,10 @@ class SharedVolumes:
 
     @asynccontextmanager
     async def use(self, mounts: Sequence[VolumeAttachment], shape: Shape) -> AsyncIterator[list[VolumeImage]]:
-        """Yields the image of each mount's last save."""
+        """Yields the image of each mount's last save. Without root there is none, and each agent unpacks."""
         with ExitStack() as held:
             images = []
-            for mount in mounts:
+            for mount in () if is_rootless() else mounts:
                 directory = await self._find_or_prepare(mount, shape.volumes_mib[mount.index])
                 opened = volume_images.opened(directory, shape.offset_mib(mount.index))
                 images.append(held.enter_context(opened))

@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from space.installation import is_rootless
 from space.linux import files
 from space.model.errors import ServiceUnavailable, SpaceError
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import MachineSpec, SavedVolume, SnapshotRef, VolumeAttachment
+from space.worker.machines.machine import Machine
 from space.worker.sandboxes.disk_boot import DiskBoot, reader_limit
 from space.worker.sandboxes.registry import SandboxRegistry
 from space.worker.sandboxes.sandbox_machine import SandboxMachine
@@ -22,6 +24,7 @@ from space.worker.storage.object_storage import ObjectStorage
 from space.worker.storage.snapshot_cache import SnapshotCache
 
 _NO_DISK = SavedVolume(None, "its files are in its memory; suspend it, and start it from its disk")
+_CHANGING = SavedVolume(None, "its files changed as they were read, and a server without root has no clones")
 
 
 @dataclass
@@ -58,6 +61,9 @@ class VolumeBackups:
         marks = {mount.volume_id: saved.id for mount in mounts}
         await self._storage.fetch_dependencies(saved.spec)
         async with self._cache.use(saved) as snapshot:
+            if is_rootless():
+                async with self._disks.restored(saved.spec, snapshot) as machine:
+                    return _with_marks(await self._save_from(machine, mounts, started_ns), marks)
             if not (disk := snapshots.disk_of(snapshot)):
                 return _with_marks(dict.fromkeys(marks, _NO_DISK), marks)
             return _with_marks(await self._save(saved.spec, disk, mounts, started_ns), marks)
@@ -66,6 +72,8 @@ class VolumeBackups:
         self, sandbox: SandboxMachine, mounts: list[VolumeAttachment], started_ns: int
     ) -> dict[str, SavedVolume]:
         """A mark is the disk's last write time, which spares an idle guest any call, and then a digest."""
+        if is_rootless():
+            return await self._back_up_guest(sandbox, mounts, started_ns)
         if not (disk := sandbox.machine.disk):
             return {mount.volume_id: _NO_DISK for mount in mounts}
         written = str(disk.stat().st_mtime_ns)
@@ -81,24 +89,52 @@ class VolumeBackups:
         await sandbox.sync_disk()
         return _with_marks(await self._save(sandbox.record.spec, disk, changed, started_ns), marks)
 
+    async def _back_up_guest(
+        self, sandbox: SandboxMachine, mounts: list[VolumeAttachment], started_ns: int
+    ) -> dict[str, SavedVolume]:
+        """Reads from the running guest. A copy is of one moment only if the digest is the same after it."""
+        saved = {}
+        for mount in mounts:
+            if (digest := await _digest(sandbox, mount)) in ("", mount.mark):
+                continue
+            async with self._buffer.store.scratch() as scratch:
+                tar, started_s = scratch / mount.volume_id, time.monotonic()
+                packing = pack(sandbox.machine, mount, self._buffer, tar, sandbox.agent)
+                size = await with_deadline(sandbox.machine, mount, packing)
+                if await _digest(sandbox, mount) != digest:
+                    saved[mount.volume_id] = _CHANGING
+                elif size:
+                    stored = await self._store(mount, tar, size, started_s, started_ns)
+                    saved[mount.volume_id] = replace(stored, mark=digest)
+        return saved
+
     async def _save(
         self, spec: MachineSpec, disk: Path, mounts: list[VolumeAttachment], started_ns: int
     ) -> dict[str, SavedVolume]:
-        saved = {}
         async with (
             self._cloned(disk) as clone,
             self._readers.hold(object_keys.required().owner),
             self._disks.reader(spec, clone) as machine,
         ):
+            return await self._save_from(machine, mounts, started_ns)
+
+    async def _save_from(
+        self, machine: Machine, mounts: list[VolumeAttachment], started_ns: int
+    ) -> dict[str, SavedVolume]:
+        saved = {}
+        async with self._buffer.store.scratch() as scratch:
             for mount in mounts:
-                tar, started_s = clone.with_name(mount.volume_id), time.monotonic()
+                tar, started_s = scratch / mount.volume_id, time.monotonic()
                 if size := await with_deadline(machine, mount, pack(machine, mount, self._buffer, tar)):
-                    number = await self._storage.store_volume(mount.volume_id, tar, started_ns)
-                    saved[mount.volume_id] = SavedVolume(
-                        size, took_s=time.monotonic() - started_s, number=number
-                    )
-                    await asyncio.to_thread(tar.unlink)
+                    saved[mount.volume_id] = await self._store(mount, tar, size, started_s, started_ns)
         return saved
+
+    async def _store(
+        self, mount: VolumeAttachment, tar: Path, size: int, started_s: float, started_ns: int
+    ) -> SavedVolume:
+        number = await self._storage.store_volume(mount.volume_id, tar, started_ns)
+        await asyncio.to_thread(tar.unlink)
+        return SavedVolume(size, took_s=time.monotonic() - started_s, number=number)
 
     @asynccontextmanager
     async def _cloned(self, disk: Path) -> AsyncIterator[Path]:

@@ -21,6 +21,7 @@ from space.model.limits import MIB
 from space.model.text import printable
 from space.model.volumes import copy_timeout_s
 from space.rpc.agent.calls import REPLY_ERRORS
+from space.rpc.agent.client import AgentClient
 from space.rpc.agent.files import FilesClient
 from space.rpc.worker import calls
 from space.rpc.worker.messages import SavedVolume, SnapshotRef, VolumeAttachment
@@ -221,9 +222,11 @@ async def _stop_commands(machine: Machine) -> Machine:
     return machine
 
 
-async def pack(machine: Machine, mount: VolumeAttachment, buffer: DiskBuffer, tar: Path) -> int | None:
+async def pack(
+    machine: Machine, mount: VolumeAttachment, buffer: DiskBuffer, tar: Path, agent: AgentClient | None = None
+) -> int | None:
     """Writes the volume to `tar`. Returns its size, or None if the machine has no working copy."""
-    files, shape = FilesClient(machine.agent), machine.record.spec.shape
+    files, shape = FilesClient(agent or machine.agent), machine.record.spec.shape
     if not await files.prepare_volume(shape, mount.index):
         return None
     max_bytes = (2 * shape.volumes_mib[mount.index] + _ARCHIVE_HEADROOM_MIB) * MIB

@@ -22,6 +22,7 @@ _UNMOUNT_TIMEOUT_S = 10
 class LocalStore:
     def __init__(self, installation: Installation) -> None:
         self._root = installation.store_dir
+        self._needs_clones = not installation.is_private  # Its machines have no disks.
         self._image = installation.data_dir / "store.btrfs"
         self.machines_dir = self._root / "machines"
         self.bases_dir = self._root / "bases"
@@ -39,7 +40,8 @@ class LocalStore:
     def open(self) -> None:
         """Mounts a sparse btrfs image, unless the data directory can clone files by itself."""
         self._root.mkdir(mode=0o700, exist_ok=True)
-        if not self._root.is_mount() and (self._image.exists() or not _can_clone(self._root)):
+        is_unmounted = self._needs_clones and not self._root.is_mount()
+        if is_unmounted and (self._image.exists() or not _can_clone(self._root)):
             if not self._image.exists():
                 self._make_image()
             run(["mount", "-t", "btrfs", "-o", "loop,noatime,discard=async", self._image, self._root])

@@ -18,7 +18,7 @@ from space.worker.storage import template_copies
 from space.worker.storage.collector import Cache, disk_bytes
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.object_storage import ObjectStorage
-from space.worker.storage.template_files import TemplateFiles, detach_unleased
+from space.worker.storage.template_files import GUEST_IMAGE_SUFFIX, TemplateFiles, detach_unleased
 
 _CHECK_TIMEOUT_S = 60
 _RECHECK_AFTER_S = 300
@@ -170,8 +170,12 @@ class _Images(Cache):
         return images
 
     def used_by(self, spec: MachineSpec) -> Iterable[Path]:
-        stack = self._local.stack_of(spec)
-        return [self._files.image_path(stack, spec.shape.disk_mib)] if stack else []
+        if not (stack := self._local.stack_of(spec)):
+            return []
+        return [
+            self._files.image_path(stack, spec.shape.disk_mib),
+            self._files.guest_image_path(stack, spec.environment),
+        ]
 
     def needs(self, path: Path) -> Iterable[Path]:
         template, _ = self._sources.get(path.name.partition("-")[0], (None, []))
@@ -183,4 +187,8 @@ class _Images(Cache):
     def _below(self, path: Path) -> Path | None:
         name, _, size = path.name.partition("-")
         _, lower = self._sources.get(name, (None, []))
-        return path.with_name(f"{stack_id(lower)}-{size}") if lower else None
+        return (
+            path.with_name(f"{stack_id(lower)}-{size}")
+            if lower and path.suffix != GUEST_IMAGE_SUFFIX
+            else None
+        )

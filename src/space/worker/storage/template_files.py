@@ -6,7 +6,7 @@ import fcntl
 import logging
 import os
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,12 @@ from space.model.digests import hex_of
 from space.model.errors import HostError
 from space.model.shape import Shape
 from space.model.template import Manifest, stack_id
+from space.rpc.worker.messages import MachineSpec
 from space.worker.storage import disk_layers, overlay, pins
 from space.worker.storage.local_store import LocalStore
 from space.worker.storage.volume_images import VolumeImage
+
+GUEST_IMAGE_SUFFIX = ".erofs"
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +62,27 @@ class TemplateFiles:
     def image_path(self, stack: Sequence[str], disk_mib: int) -> Path:
         """The image that was made a layer at a time. The images of lower stacks share its blocks."""
         return self._store.disks_dir / f"{stack_id(stack)}-{disk_mib}-layered"
+
+    def guest_image_path(self, stack: Sequence[str], environment: str) -> Path:
+        return self._store.disks_dir / f"{stack_id(stack)}-{hex_of(environment)[:32]}{GUEST_IMAGE_SUFFIX}"
+
+    async def guest_image(self, spec: MachineSpec, make: Callable[[list[Path], Path], None]) -> Path:
+        """Returns the one read-only image of a template and a system. `make` gets the tars and a target."""
+
+        def build() -> None:
+            tars = [self._templates.checked_tar(spec.template, layer) for layer in stack]
+            with tempfile.TemporaryDirectory(dir=self._store.scratch_dir) as scratch:
+                make(tars, unfinished := Path(scratch, "image"))
+                files.sync(unfinished)
+                unfinished.rename(image)
+
+        stack = self.manifest(spec.template).stack
+        pins.take(image := self.guest_image_path(stack, spec.environment))
+        async with self._lock(image):
+            if not image.exists():
+                await asyncio.to_thread(build)
+            os.utime(image)
+        return image
 
     def with_disk(self, disk: Path) -> Self:
         """Returns a copy that clones `disk`, for a machine that boots from a disk of its own."""

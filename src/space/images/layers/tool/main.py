@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from space.model.dockerfile.selectors import Selector
 
 from .archives import ArchivedLayer, image_in
+from .erofs import write_image
 from .layering import plan_image, plan_root, restored, within_limits
 from .limits import BadArchive
 from .reading import members
@@ -46,6 +47,12 @@ def _perform(request: dict[str, Any], scratch: Scratch, output: BinaryIO) -> dic
             "is_single_file": result.files_matched == result.matched == 1,
             "is_empty": not result.matched,
         }
+    if request["operation"] == "image":
+        system, template = Tree(), restored(inputs[1:], scratch).finish()
+        add_all(system, members(inputs[0], scratch))
+        system.top[b"template"] = template.root
+        write_image(system.root, output, request["max_bytes"])
+        return {"has_docker": bool(template.find(request["docker_marker"].encode()))}
     base, added, config = inputs[: request["base"]], inputs[request["base"] :], None
     if request["operation"] == "stack":
         plan = plan_image(base, [ArchivedLayer(span, None, None) for span in added], scratch)

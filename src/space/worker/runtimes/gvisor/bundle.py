@@ -35,6 +35,8 @@ class Storage:
     ids: Sequence[IdRange]
     env: list[str] = field(default_factory=list)
     annotations: dict[str, str] = field(default_factory=dict)
+    script: str = "/.space/overlay"
+    """The first process, which makes the guest's root of the mounts."""
 
 
 def overlay_storage(
@@ -55,7 +57,7 @@ def overlay_storage(
 
 
 def tmpfs_storage(at: Path, shape: Shape, uid: int, *, gofer: bool) -> Storage:
-    """Snapshots of format gvisor-1 hold their files in tmpfs. Later releases need a gofer to make that."""
+    """For rootless servers, and snapshots of format gvisor-1. Later releases need a gofer to make a tmpfs."""
     sizes_mib = {"disk": shape.disk_mib} | {f"volume{n}": size for n, size in enumerate(shape.volumes_mib)}
     mounts: list[object] = []
     annotations: dict[str, str] = {}
@@ -82,7 +84,7 @@ def write(at: Path, shape: Shape, storage: Storage, network: str | None, env: li
         "ociVersion": "1.0.0",
         "root": {"path": _EMPTY, "readonly": True},
         "process": {
-            "args": ["/.space/bin/busybox", "sh", "/.space/overlay"],
+            "args": ["/.space/bin/busybox", "sh", storage.script],
             "env": [*storage.env, *env],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from space.guest import protocol
 from space.guest.waiting import wait_readable
@@ -54,7 +55,7 @@ _SAFE_USER_NAMESPACES_FROM = "20260817"
 _CONTAINER = "sandbox"
 _FORMAT_1, _FORMAT_1_IMAGE = "gvisor-1", "image"
 _MOUNTS = "mounts"
-_PROBE_TIMEOUT_S = 120
+PROBE_TIMEOUT_S = 120
 _CONTROL_TIMEOUT_S = 1800
 # The kernel's own heap, and room for a memory hog's growth until the agent has killed it.
 _OVERHEAD_MIB = 160
@@ -67,7 +68,7 @@ logger = logging.getLogger(__name__)
 class Gvisor(Runtime):
     name = "gvisor"
     isolations = (Isolation.USERSPACE_KERNEL,)
-    snapshot_formats = (_FORMAT_1, "gvisor-2")
+    snapshot_formats: ClassVar[tuple[str, ...]] = (_FORMAT_1, "gvisor-2")
     overruns_memory = True
     serves_after_boot = True
     shares_directories = True
@@ -101,10 +102,16 @@ class Gvisor(Runtime):
                 binaries=builder.artifacts.add(programs),
             ),
             guest=hardware.host_platform(),
-            boot=BootProfile(kernel=None, initramfs=None, system_image=builder.system_erofs, arguments=flags),
+            boot=BootProfile(
+                kernel=None, initramfs=None, system_image=cls._system_image(builder), arguments=flags
+            ),
             isolation=Isolation.USERSPACE_KERNEL,
             snapshot=SnapshotProfile(format=cls.snapshot_formats[-1], cpu_features=hardware.cpu_features()),
         )
+
+    @classmethod
+    def _system_image(cls, builder: ImageBuilder) -> str:
+        return builder.system_erofs
 
     @property
     def has_overlay(self) -> bool:
@@ -120,7 +127,7 @@ class Gvisor(Runtime):
             jail.options("--die-with-parent", "--unshare-net")
             runsc = self._runsc("--network=none", "run", "--bundle", bundle.DIRECTORY)
             async with overlay.mounted(None, image, shape, at, NOBODY) as namespace:
-                await namespace.call(lambda: probes.expect_reply(jail.command(runsc), _PROBE_TIMEOUT_S))
+                await namespace.call(lambda: probes.expect_reply(jail.command(runsc), PROBE_TIMEOUT_S))
 
         with tempfile.TemporaryDirectory(dir=self.settings.data_dir) as scratch:
             Path(scratch).chmod(0o755)
@@ -169,7 +176,7 @@ class Gvisor(Runtime):
     async def boot(self, slot: Slot, spec: MachineSpec, templates: TemplateFiles) -> None:
         await templates.clone_overlay_disk(spec.shape, slot.directory / overlay.DISK)
         await self._start(slot, spec, templates, None)
-        _unpin(slot)
+        unpin(slot)
 
     async def save(self, slot: Slot, spec: MachineSpec) -> list[str]:
         before = set(slot.directory.iterdir())
@@ -184,8 +191,9 @@ class Gvisor(Runtime):
             await templates.clone_saved_disk(snapshot / overlay.DISK, slot.directory / overlay.DISK)
             await self._start(slot, spec, templates, snapshot)
         else:
-            is_recent = _SKIP_VALIDATION_FLAG in self.environment.boot.arguments
-            storage = bundle.tmpfs_storage(slot.directory, spec.shape, slot.uid, gofer=is_recent)
+            storage = bundle.tmpfs_storage(
+                slot.directory, spec.shape, slot.uid, gofer=self._tmpfs_needs_gofer
+            )
             jail = self._jail(slot.directory, snapshot / _FORMAT_1_IMAGE)
             await self._launch(slot, spec.shape, storage, jail, snapshot)
 
@@ -217,22 +225,29 @@ class Gvisor(Runtime):
     def _system(self) -> Path:
         return self.artifacts.path(self.environment.boot.system_image)
 
+    @property
+    def _tmpfs_needs_gofer(self) -> bool:
+        return _SKIP_VALIDATION_FLAG in self.environment.boot.arguments
+
     async def _checkpoint(self, slot: Slot, target: Path) -> str | None:
         """Writes the paused sandbox's memory to `target`, or else says why this release cannot."""
         # Later releases read deleted files into their heap, and would end if those did not fit.
         room_bytes = slot.cgroup.stall_limit_bytes() - MARGIN_BYTES - slot.cgroup.held_bytes()
         if (deleted_bytes := self._deleted_bytes(slot)) > max(room_bytes // 2, MIB):
             return f"its processes hold {deleted_bytes // MIB} MiB of deleted files, too much for its memory"
-        for abandoned in slot.directory.glob("capture-*"):
-            await asyncio.to_thread(files.remove, abandoned)
         try:
-            await checkpoint.with_retries(lambda: self._write_checkpoint(slot, target))
+            await self._save_memory(slot, target)
         except checkpoint.HoldsDeletedFile as held:
             return (
                 f"a process holds {held.path}, which was deleted or replaced, and "
                 f"gVisor {self.environment.runtime.version} cannot save such a process"
             )
         return None
+
+    async def _save_memory(self, slot: Slot, target: Path) -> None:
+        for abandoned in slot.directory.glob("capture-*"):
+            await asyncio.to_thread(files.remove, abandoned)
+        await checkpoint.with_retries(lambda: self._write_checkpoint(slot, target))
 
     async def _write_checkpoint(self, slot: Slot, target: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="capture-", dir=slot.directory) as scratch:
@@ -357,7 +372,7 @@ class Gvisor(Runtime):
             stubs.lower_priority(slot.cgroup)
 
 
-def _unpin(slot: Slot) -> None:
+def unpin(slot: Slot) -> None:
     cores = os.sched_getaffinity(0)
     # A thread that starts meanwhile may still inherit the old set.
     for _ in range(2):
