@@ -90,6 +90,18 @@ def test_a_container_has_its_image_and_the_sandboxs_network_policy(sandbox):
     )
 
 
+def test_a_container_can_have_a_terminal_input_privileges_or_the_sandboxs_network(sandbox):
+    def contained(options, script, **given):
+        return run(sandbox, ["docker", "run", "--rm", *options, IMAGE, "sh", "-c", script], **given)
+
+    devices = "head -c3 /dev/urandom | wc -c >/dev/stdout; test -t 1 && echo terminal; true >/dev/null"
+    assert contained(["-t"], devices).split() == ["3", "terminal"]
+    assert contained(["-i", "--user=1000"], f"cat; {devices}", input="typed ").split() == ["typed", "3"]
+    assert contained(["--privileged", "--network=host"], FETCH) == "{}"
+    loopback = "httpd -h /etc && curl -fsI localhost/hosts | head -1; grep -c eth /proc/net/dev; true"
+    assert contained(["--network=none"], loopback).split()[1:] == ["200", "OK", "0"]
+
+
 def test_a_builds_steps_trust_the_gateway_and_its_image_does_not(sandbox):
     sandbox.files.write("/build/Dockerfile", DOCKERFILE)
     run(sandbox, f"cd /build && docker build -t {SITE}/built . && docker push {SITE}/built")

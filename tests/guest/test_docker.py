@@ -138,8 +138,11 @@ def test_a_client_is_told_why_there_is_no_daemon(tmp_path, monkeypatch):
         assert asyncio.run(ask(listener)) == [(503, {"message": 'no "bridge"'})] * 2
 
 
-@pytest.mark.parametrize(("failure", "starts"), [("timeout waiting for containerd", 4), ("a bad option", 1)])
-def test_only_a_slow_start_is_repeated_before_clients_are_refused(monkeypatch, failure, starts):
+@pytest.mark.parametrize(
+    ("failure", "starts"),
+    [("timeout waiting for containerd", 5), ("interface docker0 is not a bridge", 5), ("a bad option", 1)],
+)
+def test_only_a_passing_failure_is_repeated_before_clients_are_refused(monkeypatch, failure, starts):
     monkeypatch.setattr(service, "refuse_clients", mock.AsyncMock(side_effect=EOFError))
 
     async def serve(listener):

@@ -13,15 +13,15 @@ from space.guest.process.spool import mount_hidden
 DIRECTORY = Path("/var/lib/docker")
 
 # Under gVisor the root is an overlay of the host's, which cannot hold another's layers. This is beside it.
-_BESIDE_ROOT = Path("/dev/.space/docker")
+BESIDE_ROOT = Path("/dev/.space/docker")
 
 
 def mount() -> None:
-    if not _BESIDE_ROOT.is_dir():
+    if not BESIDE_ROOT.is_dir():
         mount_hidden(DIRECTORY, 0o710)
     elif DIRECTORY not in mounts.points():
         DIRECTORY.mkdir(parents=True, exist_ok=True)
-        mounts.bind(_BESIDE_ROOT, DIRECTORY)
+        mounts.bind(BESIDE_ROOT, DIRECTORY)
     # Always with the root's files, which are all that a start on another runtime keeps.
     mount_hidden(DIRECTORY / "volumes", 0o701)
 

@@ -60,6 +60,10 @@ def within_workload(cgroup: str) -> str:
 def _prepare(bundle: Path, is_detached: bool) -> None:
     with _editing(bundle / "config.json") as config:
         config["linux"]["cgroupsPath"] = within_workload(config["linux"].get("cgroupsPath") or bundle.name)
+        if os.environ.get("SPACE_USES_CRUN"):
+            from space.guest.docker import crun  # Here, since ctypes is slow to load.
+
+            crun.adapt(config)
         root = bundle / config["root"]["path"]
         try:
             certificate, authorities = Path(ANCHORS[0]).read_bytes(), Path(BUNDLE).read_bytes()

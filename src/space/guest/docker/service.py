@@ -18,7 +18,7 @@ from space.guest import protocol
 from space.guest.accounts import find_account
 from space.guest.docker import CGROUP_PARENT, data
 from space.guest.docker.refusal import refuse_clients
-from space.guest.kernels import seccomp
+from space.guest.kernels import old_gvisor, seccomp
 from space.guest.kernels.interface import CGROUPS, GuestKernel, members_of, memory_bytes
 from space.guest.process.spawn import Spawner
 from space.guest.protocol import CallError
@@ -28,8 +28,12 @@ _LOG = data.DIRECTORY / "dockerd.log"
 _SCRIPTS = Path("/.space/docker")
 _STOP_TIMEOUT_S = 30
 _LOG_TAIL_BYTES = 1000
-# dockerd waits 15 s for containerd, which a guest on a saturated host can miss.
-_SLOW_START, _SLOW_START_RETRIES = "timeout waiting for containerd", 3
+_PASSING_FAILURES = (
+    "timeout waiting for containerd",  # It waits 15 s, which a guest on a saturated host can miss.
+    # Older gVisor releases do not tell a link's kind. By then dockerd has dropped its stored default network.
+    "docker0 is not a bridge",
+)
+_MAX_RETRIES = 4
 
 
 class DockerService:
@@ -94,7 +98,7 @@ class DockerService:
         return pid in self._idle_pids[1]
 
     async def _serve(self) -> None:
-        slow_starts = 0
+        retries = 0
         while True:
             await self._wait_wanted()
             while not self._is_thawed.is_set():
@@ -109,11 +113,11 @@ class DockerService:
             )
             await self._clean_up()
             self._is_down.set()
-            if _SLOW_START in (failure or "") and slow_starts < _SLOW_START_RETRIES:
-                slow_starts += 1
+            if any(each in (failure or "") for each in _PASSING_FAILURES) and retries < _MAX_RETRIES:
+                retries += 1
                 self._is_wanted.set()
                 continue
-            slow_starts = 0
+            retries = 0
             if is_refused:
                 await refuse_clients(self._listener, f"Docker could not start: {failure}")
 
@@ -175,6 +179,8 @@ class DockerService:
             seccomp.limit_populate(memory_bytes("MemTotal"))
             seccomp.refuse_huge_descriptors()
             seccomp.deny_file_capabilities()
+            if old_gvisor.cannot_read_link_attributes(data.BESIDE_ROOT):
+                seccomp.hide_attributes_from_docker()
 
     def _members(self, group: str) -> set[int]:
         with suppress(OSError):

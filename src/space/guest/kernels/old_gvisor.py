@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import struct
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -38,3 +39,15 @@ def link_dev_tty() -> None:
         if error.errno == errno.EIO:  # With no terminal, the right error is ENXIO.
             DEV_TTY.unlink()
             DEV_TTY.symlink_to(f"/proc/self/fd/{TERMINAL_FD}")
+
+
+def cannot_read_link_attributes(directory: Path) -> bool:
+    """Before 20241021, lgetxattr() fails with EBADF for a symbolic link on the sandbox's disk."""
+    link = directory / ".link"
+    try:
+        with suppress(FileExistsError):
+            link.symlink_to(".")
+        os.getxattr(link, "security.capability", follow_symlinks=False)
+    except OSError as error:
+        return error.errno == errno.EBADF
+    return False

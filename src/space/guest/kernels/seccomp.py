@@ -14,6 +14,7 @@ _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 _NUMBER, _LENGTH_LOW, _LENGTH_HIGH, _FLAGS = 0, 24, 28, 40
 _MMAP = {"x86_64": 9, "aarch64": 222}
 _LSETXATTR, _VALUE_SIZE = {"x86_64": 189, "aarch64": 6}, 40
+_LGETXATTR = {"x86_64": 192, "aarch64": 9}
 _CLOSE, _DESCRIPTOR = {"x86_64": 3, "aarch64": 57}, 16
 _MAX_DESCRIPTOR = 2**24  # Far above any limit on open files.
 _CLONE, _UNSHARE = {"x86_64": 56, "aarch64": 220}, {"x86_64": 272, "aarch64": 97}
@@ -93,6 +94,23 @@ def deny_file_capabilities() -> None:
             (_IF_EQUAL, 1, 0, 20),
             (_IF_EQUAL, 0, 1, 24),
             (_RETURN, 0, 0, _ERRNO | errno.EPERM),
+            (_RETURN, 0, 0, _ALLOW),
+        ]
+    )
+
+
+def hide_attributes_from_docker() -> None:
+    """For a release that `cannot_read_link_attributes`. After ENOTSUP, Docker copies a layer without them.
+
+    This goes by the size of Docker's buffer.
+    """
+    _install(
+        [
+            (_LOAD, 0, 0, _NUMBER),
+            (_IF_EQUAL, 0, 3, _LGETXATTR[os.uname().machine]),
+            (_LOAD, 0, 0, _VALUE_SIZE),
+            (_IF_EQUAL, 0, 1, 128),
+            (_RETURN, 0, 0, _ERRNO | errno.ENOTSUP),
             (_RETURN, 0, 0, _ALLOW),
         ]
     )

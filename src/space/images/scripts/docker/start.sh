@@ -16,7 +16,9 @@ for directory in /run/docker /run/containerd; do
     mount -t tmpfs -o mode=755,nosuid docker $directory
 done
 mkdir /run/docker/bin
-real_runc=$(command -v runc) || fail "the template has no runc"
+runtime=runc
+if [ "$(stat -c %i /proc)" != 1 ]; then runtime=crun; export SPACE_USES_CRUN=1; fi # See `space.guest.docker.crun`.
+real_runc=$(command -v $runtime) || fail "the template has no $runtime"
 ln -s "$real_runc" /run/docker/bin/real-runc
 ln -s /.space/docker/runc /run/docker/bin/runc
 export PATH="/run/docker/bin:$PATH"
