@@ -145,12 +145,13 @@ def test_a_container_that_takes_all_memory_costs_only_itself(sandbox):
 def test_compose_comes_through_a_suspend_a_fork_and_a_stop(sandbox, runtime):
     def served(sandbox):
         """Each start of `web` serves another text."""
-        return eventually(lambda: sandbox.run("curl -fs localhost:8080/run").stdout, "the service `web`")
+        return run(sandbox, "until curl -fs localhost:8080/run; do sleep 3; done")
 
     def assert_client_reaches_both(sandbox):
-        run(sandbox, "cd /app && rm -f out/* && docker compose up -d && docker compose restart -t 0 client")
-        expected = served(sandbox) + "{}"
-        eventually(lambda: sandbox.run("cat /app/out/run /app/out/site").stdout == expected, "`client`")
+        run(sandbox, "cd /app && docker compose kill client; rm -f out/* && docker compose up -d")
+        # It waits inside, since a command for each poll would starve an emulated guest.
+        fetched = run(sandbox, "cd /app/out; until [ -s site ]; do sleep 1; done; cat run site")
+        assert fetched == served(sandbox) + "{}"
 
     sandbox.files.write("/app/compose.yaml", COMPOSE)
     assert_client_reaches_both(sandbox)
