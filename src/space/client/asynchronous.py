@@ -271,7 +271,8 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.delete(missing_ok=True)
+        with self._http.transport.shield():
+            await self.delete(missing_ok=True)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"

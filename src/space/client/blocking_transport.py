@@ -3,8 +3,8 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from space.client.address import ServerAddress
 from space.client.connections import ConnectionPool
@@ -13,6 +13,8 @@ from space.client.transport import Reply, Request, finish
 
 if TYPE_CHECKING:
     from space.client.httpx_transports import HttpxPool
+
+T = TypeVar("T")
 
 
 class BlockingTransport:
@@ -43,6 +45,12 @@ class BlockingTransport:
             done.result()
 
         return wait
+
+    def shield(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    async def acquire(self, work: Coroutine[Any, Any, T], release: Callable[[T], Awaitable[None]]) -> T:
+        return await work
 
     def lock(self) -> AbstractAsyncContextManager[object]:
         return _ThreadLock()

@@ -335,21 +335,29 @@ async def run(
     data: str | bytes | None,
     shell: str | None = None,
 ) -> Result:
-    command = await start(
+    starting = start(
         http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True, shell=shell
     )
+    command = await http.transport.acquire(starting, _abandon)
     try:
         wait_fed = None if data is None else http.transport.spawn(command._feed(data))
         result = await command.wait()
         if wait_fed:
             await wait_fed()
         return result
-    except BaseException as error:
+    except Exception:
         await command.detach()
-        if not isinstance(error, Exception):  # Interrupted or cancelled: as subprocess.run does.
-            with suppress(SpaceError):
-                await command.kill()
         raise
+    except BaseException:  # Interrupted or cancelled: as subprocess.run does.
+        with http.transport.shield():
+            await _abandon(command)
+        raise
+
+
+async def _abandon(command: AsyncProcess) -> None:
+    await command.detach()
+    with suppress(SpaceError):
+        await command.kill()
 
 
 def _seconds(length: Duration) -> float:

@@ -99,7 +99,7 @@ async def _create(http: Http, options: SandboxOptions, send: Send, *, can_sync: 
     except BaseException:
         for sandbox_id in ids:
             records.forget(sandbox_id)
-            with suppress(SpaceError):
+            with http.transport.shield(), suppress(SpaceError):
                 await sandboxes.delete(http, sandbox_id)
         raise
     return ids

@@ -6,9 +6,10 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
+from typing import Any, TypeVar
 
+import anyio
 import httpx
 
 from space.client.address import ServerAddress
@@ -23,9 +24,13 @@ from space.client.transport import (
     Reply,
     Request,
 )
-from space.model.errors import InvalidRequest
+from space.model.errors import InvalidRequest, SpaceError
 from space.model.text import is_unicode
 
+T = TypeVar("T")
+
+_ACQUIRE_GRACE_S = 30
+"""How long a cancelled call waits to learn what it has started."""
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _TIMEOUT = httpx.Timeout(SILENCE_TIMEOUT_S, connect=CONNECT_TIMEOUT_S).as_dict()
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
@@ -102,6 +107,18 @@ class AsyncTransport:
         task = asyncio.ensure_future(work)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its caller may have left.
         return lambda: task
+
+    def shield(self) -> AbstractContextManager[object]:
+        return anyio.CancelScope(shield=True)
+
+    async def acquire(self, work: Coroutine[Any, Any, T], release: Callable[[T], Awaitable[None]]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            with self.shield(), suppress(SpaceError, TimeoutError):
+                await release(await asyncio.wait_for(task, _ACQUIRE_GRACE_S))
+            raise
 
     def lock(self) -> AbstractAsyncContextManager[object]:
         return asyncio.Lock()

@@ -75,7 +75,8 @@ class ImportList:
                     return list(self._imports.values())
                 await self._http.transport.sleep(_POLL_EVERY_S)
         except BaseException:
-            await self._cancel()
+            with self._http.transport.shield():
+                await self._cancel()
             raise
 
     async def _advance(self, parallel: int) -> None:

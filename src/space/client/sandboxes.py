@@ -69,7 +69,7 @@ async def create(
         await wait(http, accepted)
     except BaseException as error:
         if accepted or not isinstance(error, Exception):
-            with suppress(SpaceError):
+            with http.transport.shield(), suppress(SpaceError):
                 # Interrupted before the reply, so only a replay can tell which sandbox is ours.
                 accepted = accepted or await http.call(
                     "POST", "/v1/sandboxes", body, key | _RESPOND_ASYNC, retry=False
@@ -92,7 +92,7 @@ async def create_many(
 ) -> list[dict[str, Any]]:
     """Returns the server's reply for each sandbox. If it waits and any fails, none is left behind."""
     body = body_of(template, options, live_mounts) | {"count": count}
-    batch = await http.call("POST", "/v1/sandboxes:batch_create", body, once() | _RESPOND_ASYNC)
+    batch = await _request_sandboxes(http, "/v1/sandboxes:batch_create", body)
     try:
         if waiting:
             await _show_build(http, batch["data"][0], options)
@@ -109,7 +109,7 @@ async def fork(
 ) -> list[str]:
     """If this is interrupted, no child is left behind."""
     body = {"count": count, "metadata": dict(metadata or {}), "name": name}
-    accepted = await http.call("POST", f"{path_of(sandbox_id)}:fork", body, once() | _RESPOND_ASYNC)
+    accepted = await _request_sandboxes(http, f"{path_of(sandbox_id)}:fork", body)
     try:
         await wait(http, accepted)
     except BaseException:
@@ -133,9 +133,14 @@ async def delete_many(http: Http, metadata: Metadata) -> list[str]:
             return deleted
 
 
+async def _request_sandboxes(http: Http, path: str, body: object) -> Any:
+    request = http.call("POST", path, body, once() | _RESPOND_ASYNC)
+    return await http.transport.acquire(request, lambda accepted: _abandon(http, accepted["sandbox_ids"]))
+
+
 async def _abandon(http: Http, sandbox_ids: list[str]) -> None:
     for sandbox_id in sandbox_ids:
-        with suppress(SpaceError):
+        with http.transport.shield(), suppress(SpaceError):
             await http.call("DELETE", path_of(sandbox_id), headers=_RESPOND_ASYNC, retry=False)
 
 

@@ -96,7 +96,8 @@ class AsyncShell:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with suppress(NotFound, Conflict):  # It is gone, or its sandbox is not running.
+        # It may be gone, or its sandbox may not be running.
+        with self._http.transport.shield(), suppress(NotFound, Conflict):
             await self.close()
 
     def __repr__(self) -> str:

@@ -190,7 +190,7 @@ class AsyncTemplates:
         try:
             build = await build_log.follow(self._http, build_id, options.get("on_log") or build_log.to_stderr)
         except BaseException:
-            with suppress(SpaceError):
+            with self._http.transport.shield(), suppress(SpaceError):
                 await self._http.call("POST", f"/v1/template-builds/{build_id}:cancel", retry=False)
             raise
         return build_log.digest_of(build)

@@ -1,7 +1,7 @@
 """What a transport does: the only work that differs between the blocking SDK and the asyncio one."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from space.client.sockets import Socket
@@ -49,6 +49,12 @@ class Transport(Protocol):
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], Awaitable[None]]:
         """Runs `work` concurrently, and returns a function that waits for it."""
+
+    def shield(self) -> AbstractContextManager[object]:
+        """Surrounds the clean-up after a cancellation, which one of anyio's scopes would cancel too."""
+
+    async def acquire(self, work: Coroutine[Any, Any, T], release: Callable[[T], Awaitable[None]]) -> T:
+        """Returns the result of `work`. If the caller is cancelled first, `release` gets that result."""
 
     def lock(self) -> AbstractAsyncContextManager[object]: ...
 
