@@ -56,6 +56,8 @@ class SandboxOptions(TypedDict, total=False):
 
 class CommandOptions(TypedDict, total=False):
     cwd: str | PathLike[str] | None
+    cwd_as_root: bool | None
+    """Enters `cwd` before it becomes `user`, as Docker does, so that the user needs no access to it."""
     env: Mapping[str, str] | None
     user: str | None
     timeout: float | str | None

@@ -29,6 +29,8 @@ def test_a_service_is_healthy_and_has_its_settings(server, tmp_path):
         assert await service.read("made") == b"user x\n"
         with pytest.raises(PermissionError):
             await service.write("/etc/new", "")
+        assert (await service.run(["pwd"], cwd="/root")).stdout == "/root\n"
+        assert "Permission denied" in (await service.run(["ls"], cwd="/root")).stderr
         longest = ["x" * 131_071] * 10
         result = await service.run(["printf", "%s", *longest, "end"], max_output_bytes=4)
         assert (result.stdout, result.truncated) == ("xend", True)

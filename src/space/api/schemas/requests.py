@@ -296,6 +296,9 @@ class ProcessOptions(ProcessEnvironment):
     timeout: Duration | None = Field(
         None, description="After this long, the command and all its children are killed."
     )
+    cwd_as_root: bool = Field(
+        False, description="Enter `cwd` before becoming `user`, as Docker does, so that it needs no access."
+    )
 
     def to_request(
         self, command: str | list[str], stdin: bool, size: TerminalSize | None, shell: str | None = None
@@ -310,6 +313,7 @@ class ProcessOptions(ProcessEnvironment):
             terminal=[size.cols, size.rows] if size else None,
             is_string=isinstance(command, str),
             shell=shell,
+            cwd_as_root=self.cwd_as_root,
         )
 
 

@@ -89,6 +89,7 @@ class CommandRequest:
     is_string: bool = False
     """`argv` gives a string to bash, and another shell may stand in."""
     shell: str | None = None
+    cwd_as_root: bool = False
 
 
 @dataclass(frozen=True)

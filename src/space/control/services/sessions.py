@@ -114,7 +114,7 @@ class SessionService(Service):
             timeout_s=request.timeout_s,
             stdin=request.stdin,
             terminal=request.terminal,
-            is_in_workdir=not (request.cwd or request.user),
+            is_in_workdir=request.cwd_as_root or not (request.cwd or request.user),
             accepts_any_shell=request.is_string,
             once=once,
             shell=request.shell or "",

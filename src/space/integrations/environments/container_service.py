@@ -35,8 +35,9 @@ marked() { grep -lzxF "$1" /proc/[0-9]*/environ | cut -d/ -f3; }
 _KILL_GROUP = f"""{_MARKED}
 for pid in $(marked "$1"); do
     read -r _ parent < <(grep ^PPid: "/proc/$pid/status")
-    if grep -q ^containerd-shim "/proc/$parent/comm"; then kill -KILL -- "-$pid" "$pid"; fi
+    if grep -q ^containerd-shim "/proc/$parent/comm"; then leaders="$leaders -$pid $pid"; fi
 done
+kill -KILL -- $leaders
 """
 _KILL_ALL = f"""{_MARKED}
 for round in 1 2 3; do for pid in $(marked "$1"); do kill -KILL -- "-$pid" "$pid"; done; done
@@ -189,7 +190,7 @@ def _checked(result: Result, path: str) -> Result:
     if result.status == "timed_out":
         raise TimeoutError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT), path)
     if result.exit_code:
-        said = result.stderr.strip().partition("\n")[0]
+        said = result.stderr.strip()
         if number := next((number for text, number in _ERRNOS.items() if said.endswith(text)), None):
             raise OSError(number, os.strerror(number), path)
         raise OSError(errno.EIO, printable(said) or f"exit code {result.exit_code}", path)

@@ -121,9 +121,8 @@ class Images:
         label = re.sub(r"[^a-z0-9]+", "-", build.context.name.lower())[:40].strip("-")
         name = f"task-{label}-{digest_of(replace(build, no_cache=False))}"
         text = read_dockerfile(build.context, build.dockerfile)[1]
-        disk_mib = (
-            self._options.disk_mib or 0
-        )  # It can only add to a build's disk, which must hold the image.
+        # The option can only add to a build's disk, which must hold the image.
+        disk_mib = self._options.disk_mib or 0
 
         async def work() -> str:
             digest = await self._client.templates.build(

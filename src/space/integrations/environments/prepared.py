@@ -100,7 +100,8 @@ async def prepare(
     }
     if not needs_docker:
         return Prepared(project, options, images, None)
-    size = docker_size_of(project, options, sum(image.info.size_mib or 0 for image in images.values()))
+    sizes_mib = {image.info.digest: image.info.size_mib or 0 for image in images.values()}
+    size = docker_size_of(project, options, sum(sizes_mib.values()))
     return Prepared(project, options, images, await checkpoint_with(client, images.values(), size, on_log))
 
 

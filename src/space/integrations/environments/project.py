@@ -23,6 +23,8 @@ class Project:
     volumes: dict[str, Any]
     options: Options
     """From `x-space`."""
+    extensions: dict[str, Any]
+    """Its top-level `x-` keys."""
 
     @property
     def needs_docker(self) -> bool:
@@ -56,6 +58,7 @@ def load_compose(
         networks=_read_definitions(top.section("networks"), "bridge", ("ipam", "attachable"), "internal"),
         volumes=_read_definitions(top.section("volumes"), "local", ()),
         options=read_options(top.section("x-space")),
+        extensions=top.take_all([key for key in top if key.startswith("x-")]),
     )
     if refusals := top.refusals():
         raise InvalidRequest(f"Space cannot honour these Compose keys: {'; '.join(refusals[:50])}")

@@ -41,6 +41,7 @@ class SandboxService(Service):
                 process = await self.sandbox.stream(
                     argv,
                     cwd=self._absolute(options.get("cwd")),
+                    cwd_as_root=True,
                     env=options.get("env"),
                     user=options.get("user") or self._user,
                     timeout=options.get("timeout") or None,
@@ -111,7 +112,12 @@ async def start_service(spec: ServiceSpec, image: Image, sandbox: AsyncSandbox) 
     service, argv, main = SandboxService(spec, sandbox, cwd or "/"), image.argv(spec), None
     if argv and argv != image.info.start_command and " ".join(argv) not in _KEEP_ALIVE:
         main = await sandbox.spawn(
-            argv, cwd=service.cwd, user=spec.user, stdin=spec.has_stdin, pty=spec.has_tty or None
+            argv,
+            cwd=service.cwd,
+            cwd_as_root=True,
+            user=spec.user,
+            stdin=spec.has_stdin,
+            pty=spec.has_tty or None,
         )
         await main.detach()
     if spec.health_check:

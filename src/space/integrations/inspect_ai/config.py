@@ -64,6 +64,7 @@ def load(config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, Any
     else:
         raise InvalidRequest(f"the sandbox space cannot use a {type(config).__name__} as its configuration")
     default_service(project)
+    _check_extensions(project)
     options = given.over(_options_from_variables()).over(project.options).over(_DEFAULTS)
     if options.network_policy is None and any(map(project.wants_internet, project.services.values())):
         warn_once(
@@ -78,6 +79,20 @@ def default_service(project: Project) -> str:
     if not marked and "default" not in project.services:
         raise InvalidRequest("name one service of the Compose file default, or give one x-default: true")
     return marked[-1] if marked else "default"
+
+
+def _check_extensions(project: Project) -> None:
+    """Refuses the keys of Inspect's Docker provider that rely on the user's machine."""
+    for name, service in project.services.items():
+        is_ours = service.build or (service.image or "").startswith(STOCK_NAMESPACE)
+        if service.extensions.get("x-local") and not is_ours:
+            raise InvalidRequest(
+                f"Space cannot honour services.{name}.x-local, since it cannot see Docker's images. Use "
+                "`docker save`, then `space template import NAME FILE`, and name the image space/NAME"
+            )
+    settings, key = project.extensions.get("x-inspect_docker_sandbox"), "unsafe_allow_writable_host_mounts"
+    if isinstance(settings, dict) and settings.get(key):
+        raise InvalidRequest(f"Space cannot honour x-inspect_docker_sandbox.{key}: a bind mount gets a copy")
 
 
 def _project_of(config: SpaceSandboxConfig, metadata: Mapping[str, Any]) -> Project:

@@ -12,6 +12,7 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 
 from space import AsyncClient, Forward, OperationFailed
 from space.integrations.environments import Prepared, Running, prepare
+from space.integrations.environments.shared_calls import shared
 from space.integrations.inspect_ai.config import default_service, load
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Run:
         ]
         key = repr((builds, project.needs_docker, options))
         if key not in self._prepared:
-            self._prepared[key] = await prepare(self.client, project, options)
+            self._prepared[key] = await shared(self.id + key, lambda: prepare(self.client, project, options))
         return replace(self._prepared[key], project=project)
 
     async def start(

@@ -40,7 +40,7 @@ async def test_a_timeout_kills_the_children_and_keeps_the_output(service):
 async def test_a_cancel_kills_the_command_and_not_its_daemons(service):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(service.exec, ["sh", "-c", "setsid sleep 7002 >/dev/null 2>&1 & sleep 7003; :"])
-        await eventually(service, "[ $(ps | grep -c '[0-9] slee[p] 700[23]$') = 2 ]")
+        await eventually(service, "[ $(ps | grep -c ' slee[p] 700[23]$') = 2 ]")
         tasks.cancel_scope.cancel()
     await eventually(service, gone(7003))
     assert not (await service.exec(["sh", "-c", gone(7002)])).success

@@ -1,6 +1,7 @@
 """Runs evals and samples with the sandbox `space`, which Inspect must find by its entry point."""
 
 from contextlib import asynccontextmanager
+from contextvars import Context
 
 import anyio
 import inspect_ai
@@ -52,7 +53,8 @@ def evaluate(log_dir, config, *calls, samples=None, solver=None, **options):
         solver=solver or [use_tools(shell()), generate()],
         sandbox=inspect_ai.util.SandboxEnvironmentSpec("space", config),
     )
-    [log] = inspect_ai.eval(task, model=scripted(*calls), log_dir=str(log_dir), display="none", **options)
+    options |= {"model": scripted(*calls), "log_dir": str(log_dir), "display": "none"}
+    [log] = Context().run(inspect_ai.eval, task, **options)  # Apart from the event loop of async fixtures.
     return log
 
 

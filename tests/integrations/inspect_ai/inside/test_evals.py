@@ -127,6 +127,8 @@ def test_a_compose_files_settings_apply(tmp_path, no_new_sandboxes):
             "command: sh -c 'echo no; exit 4'\n    healthcheck: {test: exit 1}",
             "default exited with code 4: no",
         ),
+        ("x-local: true", "cannot honour services.default.x-local"),
+        ("\nx-inspect_docker_sandbox: {unsafe_allow_writable_host_mounts: true}", "cannot honour x-inspect"),
         ("platform: linux/s390x", "services.default.platform"),
         ("user: nobody-here", "nobody-here"),
     ],
