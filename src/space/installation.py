@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 from space.model.errors import HostError, ServiceUnavailable
 
 if TYPE_CHECKING:
-    from grp import struct_group
+    if sys.platform == "win32":
+        struct_group = Any
+    else:
+        from grp import struct_group
 
 DEFAULT_DATA_DIR = Path("/var/lib/space")
 DEFAULT_CONFIG_FILE = Path("/etc/space/space.toml")

@@ -21,7 +21,7 @@ def ensure_server(assume_yes: bool) -> None:
     if configured_url():
         return
     installation = Installation.configured()
-    if os.geteuid() == 0 and not installation.is_private:
+    if sys.platform == "linux" and os.geteuid() == 0 and not installation.is_private:
         ensure_as_root(assume_yes)
     elif installation.is_private:
         if not installation.is_up() or _has_min_isolation(installation):
