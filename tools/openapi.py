@@ -17,15 +17,18 @@ Json = dict[str, Any]
 def current(*, stable_only: bool) -> Json:
     """Returns the document as it is served, without the schemas that none of its routes use."""
     described = describe(_app(), stable_only=stable_only)
-    document: Json = json.loads(json.dumps(described))
+    return without_unused_schemas(json.loads(json.dumps(described)))
+
+
+def without_unused_schemas(document: Json) -> Json:
     schemas = document["components"]["schemas"]
     used: set[str] = set()
     waiting = set(_references(document["paths"]))
     while waiting:
         used |= waiting
         waiting = set(_references([schemas[name] for name in waiting])) - used
-    document["components"]["schemas"] = {name: schemas[name] for name in sorted(used)}
-    return document
+    kept = {name: schemas[name] for name in sorted(used)}
+    return document | {"components": document["components"] | {"schemas": kept}}
 
 
 def routes(document: Json) -> dict[str, Json]:

@@ -1,0 +1,69 @@
+/** Secrets, which the gateway adds to a sandbox's requests. No sandbox sees one, and no call returns one. */
+
+import { type Abortable, checkOptions, listOf } from "./options.js";
+import { type Decoded, decode, type Schemas } from "./schemas.js";
+import type { Http } from "./transport/http.js";
+
+export type SecretInfo = Decoded<Schemas["Secret"]>;
+
+export interface SecretScope extends Abortable {
+  /** By default the project; with `sandboxId`, that sandbox. */
+  scope?: SecretInfo["scope"];
+  sandboxId?: string;
+}
+
+export interface BindOptions extends SecretScope {
+  /** The headers that it may go in, besides `Authorization`, `X-Api-Key` and their like. */
+  headers?: string | readonly string[];
+  /** The only query parameters that it may go in. */
+  queryParameters?: string | readonly string[];
+}
+
+export interface SecretOptions extends BindOptions {
+  /** The only hosts that it is sent to. A new secret needs some. */
+  hosts?: string | readonly string[];
+  rateLimitPerMinute?: number;
+}
+
+export class Secrets {
+  readonly #http: Http;
+
+  /** @internal */
+  constructor(http: Http) {
+    this.#http = http;
+  }
+
+  /** Stores a secret, or gives it a new value. Running sandboxes use that from their next request. */
+  async set(name: string, value: string, options: SecretOptions = {}): Promise<SecretInfo> {
+    checkOptions(options, "hosts", "headers", "queryParameters", "scope", "sandboxId", "rateLimitPerMinute");
+    const { hosts, rateLimitPerMinute, signal } = options;
+    const body = { ...bindingOf(options), value, hosts: listOf(hosts), rate_limit_per_minute: rateLimitPerMinute };
+    return decode(await this.#http.call("PUT /v1/secrets/{name}", { path: { name }, body, signal }));
+  }
+
+  /** Replaces the hosts that a secret may be sent to. It needs an admin's key. */
+  async bind(name: string, hosts: string | readonly string[], options: BindOptions = {}): Promise<SecretInfo> {
+    checkOptions(options, "headers", "queryParameters", "scope", "sandboxId");
+    const body = { ...bindingOf(options), hosts: listOf(hosts) };
+    return decode(await this.#http.call("PATCH /v1/secrets/{name}", { path: { name }, body, signal: options.signal }));
+  }
+
+  /** Revokes a secret, also for running sandboxes. */
+  async delete(name: string, options: SecretScope = {}): Promise<void> {
+    checkOptions(options, "scope", "sandboxId");
+    const { scope, sandboxId, signal } = options;
+    await this.#http.delete("DELETE /v1/secrets/{name}", {
+      path: { name },
+      query: { scope, sandbox_id: sandboxId },
+      signal,
+    });
+  }
+
+  async list({ signal }: Abortable = {}): Promise<SecretInfo[]> {
+    return decode(await this.#http.list("GET /v1/secrets", { signal }));
+  }
+}
+
+function bindingOf({ scope, sandboxId, headers, queryParameters }: BindOptions) {
+  return { scope, sandbox_id: sandboxId, headers: listOf(headers), query_parameters: listOf(queryParameters) };
+}
