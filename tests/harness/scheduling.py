@@ -21,6 +21,7 @@ LONGEST = (
     "gvisor",
     "e2b/test_python.py",
     "api/test_files.py",
+    "typescript/test_sdk.py",
     "recovery/test_state_machine.py",
     "console/test_browser.py",
     "worker/test_environments.py",

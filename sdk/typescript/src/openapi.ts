@@ -2011,6 +2011,12 @@ export interface components {
              */
             timeout?: string | null;
             /**
+             * Cwd As Root
+             * @description Enter `cwd` before becoming `user`, as Docker does, so that it needs no access.
+             * @default false
+             */
+            cwd_as_root?: boolean;
+            /**
              * Command
              * @description A list is a program and its arguments. A string runs under bash, or else `sh`.
              * @example [
