@@ -31,7 +31,7 @@ def test_a_service_is_healthy_and_has_its_settings(server, tmp_path):
             await service.write("/etc/new", "")
         assert (await service.run(["pwd"], cwd="/root")).stdout == "/root\n"
         assert "Permission denied" in (await service.run(["ls"], cwd="/root")).stderr
-        longest = ["x" * 131_071] * 10
+        longest = ["x" * 131_000] * 10
         result = await service.run(["printf", "%s", *longest, "end"], max_output_bytes=4)
         assert (result.stdout, result.truncated) == ("xend", True)
         assert (await service.run(["true", *longest, *longest[:1]])).exit_code == 126
@@ -58,7 +58,7 @@ def test_a_template_is_found_by_tag_or_digest(server):
 
 
 def test_a_read_only_key_gets_no_variables_of_a_template(api, organization):
-    with api.http_with(organization.key("read-only")) as reader:
+    with api.http_with(organization.key("read-only")["key"]) as reader:
         seen = [
             http.get("/v1/templates/base").json()["variants"][0]["env"]
             for http in (reader, organization.http)

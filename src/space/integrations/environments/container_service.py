@@ -164,7 +164,8 @@ class ContainerService(Service):
 
     async def _on_file(self, script: str, path: str, *more: str, **options: Unpack[RunOptions]) -> Result:
         argv = [BUSYBOX, "sh", "-c", script, BUSYBOX, self._absolute(path), *more]
-        return _checked(await self.run(argv, **{**options, "cwd": "/", "timeout": _FILE_TIMEOUT_S}), path)
+        options |= {"cwd": "/", "timeout": _FILE_TIMEOUT_S}
+        return _checked(await self.run(argv, **options), path)
 
     async def _copy(self, outside: str, inside: str, staged: str, path: str) -> None:
         """`outside` gets the staged path as $0, and as "$@" the command that runs `inside` on the other."""

@@ -45,8 +45,9 @@ async def checkpoint_with(
             await client.templates.build(
                 template, context, runtime=size.get("runtime"), disk_mib=size.get("disk_mib"), on_log=on_log
             )
+        options: SandboxOptions = {**size, "max_lifetime": "6h"}
         try:
-            async with await client.create(template, max_lifetime="6h", **size) as sandbox:
+            async with await client.create(template, **options) as sandbox:
                 (await sandbox.run(["/bin/bash", "-c", _IMPORT, "import", *templates], user="root")).check()
                 return (await sandbox.checkpoint(name)).id
         finally:

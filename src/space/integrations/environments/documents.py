@@ -44,7 +44,7 @@ for _kind, _pattern in {
     "int": "0|-?[1-9][0-9]{0,17}",
     "merge": "<<",
 }.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)
 
 
 def read_text(path: Path) -> str:

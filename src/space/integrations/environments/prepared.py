@@ -50,11 +50,11 @@ class Prepared:
                 return running
             for name, spec in services.items():
                 image = self.images[name]
-                size = size_of(spec, self.options, has_own_size=bool(image.template and not spec.build))
-                size |= {"image": image.imported, "pull": "never"} if image.imported else {}
-                sandbox = await self._create(
-                    client, running, [spec], image.template, env=spec.env, metadata=metadata, **size
-                )
+                more = size_of(spec, self.options, has_own_size=bool(image.template and not spec.build))
+                more |= {"env": spec.env, "metadata": metadata}
+                if image.imported:
+                    more |= {"image": image.imported, "pull": "never"}
+                sandbox = await self._create(client, running, [spec], image.template, **more)
                 running.services[name] = await start_service(spec, image, sandbox)
             return running
         except BaseException:

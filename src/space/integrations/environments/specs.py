@@ -66,7 +66,7 @@ class ServiceSpec:
 
 def read_service(name: str, section: Section, directory: Path, variables: Mapping[str, str]) -> ServiceSpec:
     image, platform = section.text("image"), section.text("platform")
-    build, inherited_check = None, {}
+    build, inherited_check = None, dict[str, Any]()
     if section.take("build") is not None:
         build, inherited_check = _read_build(section.section("build"), directory, variables, platform)
     elif not image:
