@@ -35,7 +35,7 @@ export type Decoded<T> = T extends (infer Each)[]
   ? Decoded<Each>[]
   : T extends object
     ? {
-        [K in keyof T as CamelCase<K>]: K extends "metadata"
+        [K in keyof T as CamelCase<K>]: K extends "metadata" | "env"
           ? T[K]
           : K extends "at" | `${string}_at`
             ? Date | Extract<T[K], null>
@@ -47,7 +47,7 @@ export function decode<T>(record: T): Decoded<T> {
   if (Array.isArray(record)) return record.map(decode) as Decoded<T>;
   if (typeof record !== "object" || record === null) return record as Decoded<T>;
   const fields = Object.entries(record).map(([name, value]) => {
-    if (name === "metadata") return [name, value]; // Its keys are the user's.
+    if (name === "metadata" || name === "env") return [name, value]; // Their keys are the user's.
     const isTime = /(^|_)at$/.test(name) && typeof value === "string";
     return [name.replace(/_(.)/g, (_, next) => next.toUpperCase()), isTime ? new Date(value) : decode(value)];
   });

@@ -116,11 +116,12 @@ test("a wrong option is refused before anything is sent", async (t) => {
 });
 
 test("records come from all pages, in camel case and with dates, but with the user's own keys", async (t) => {
-  const record = { created_at: "2027-01-02T03:04:05.123456Z", expires_at: null, metadata: { my_run_at: "noon" } };
+  const own = { metadata: { my_run_at: "noon" }, env: { LC_ALL: "C" } };
+  const record = { created_at: "2027-01-02T03:04:05.123456Z", expires_at: null, ...own };
   const { client } = await mock(t, ({ line }, response) =>
     json(response, { data: [record], next_cursor: line.includes("cursor=a%2Bb") ? null : "a+b" }),
   );
-  const decoded = { createdAt: new Date("2027-01-02T03:04:05.123Z"), expiresAt: null, metadata: record.metadata };
+  const decoded = { createdAt: new Date("2027-01-02T03:04:05.123Z"), expiresAt: null, ...own };
   assert.deepEqual(await client.list(), [decoded, decoded]);
 });
 
