@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from space.installation import Installation, find_group, is_rootless, read_config
-from space.model.errors import HostError, ServiceUnavailable
+from space.installation import Installation, is_rootless, read_config
+from space.model.errors import HostError, ServiceUnavailable, SpaceError
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -25,9 +25,7 @@ def ensure_server(assume_yes: bool) -> None:
         ensure_as_root(assume_yes)
     elif installation.is_private:
         if not installation.is_up() or _has_min_isolation(installation):
-            from space.cli import private_server
-
-            private_server.ensure(installation)
+            _ensure_private(installation)
     elif not installation.is_up():
         raise ServiceUnavailable("this host's server is down; ask its administrator to run `sudo space up`")
     elif os.environ.get("SPACE_MIN_ISOLATION"):
@@ -56,6 +54,25 @@ def ensure_as_root(assume_yes: bool) -> None:
         require_isolation(load_settings())
 
 
+def _ensure_private(installation: Installation) -> None:
+    """In a child, since no process can leave the server's user namespace."""
+    import json
+    import subprocess
+    from importlib import import_module
+
+    import_module("space.host")  # The client alone lacks it, which is for this process to explain.
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "space.cli.private_server", installation.data_dir],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+    )
+    if child.stdout:
+        raise SpaceError.from_json(json.loads(child.stdout))
+    if child.returncode:
+        raise HostError(f"the server did not start; see {installation.log_dir}")
+
+
 def _has_min_isolation(installation: Installation) -> bool:
     is_set = bool(os.environ.get("SPACE_MIN_ISOLATION"))
     return is_set or "min_isolation" in read_config(is_private=installation.is_private)
@@ -80,7 +97,7 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
             f"Note: this server is your own, in {settings.data_dir}. Without root it limits no sandbox's CPU "
             "or memory; `space doctor` lists what else is weaker."
         )
-    elif supervisor and url and find_group(settings.group):
+    elif supervisor and settings.installation.group_key_file.exists():
         terminal.say(f"Members of the group {settings.group} can use it without sudo.")
     if not available.default:
         terminal.say(
