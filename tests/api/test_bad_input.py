@@ -80,7 +80,7 @@ def test_a_field_that_resembles_nothing_is_ignored_as_the_contract_says(organiza
         ({"command": []}, 400, "command"),
         ({"command": [""]}, 400, "command"),
         ({"command": ["a\0"]}, 400, "command"),
-        ({"command": ["x" * 100_000] * 3}, 400, "command"),
+        ({"command": ["x" * 100_000] * 14}, 400, "command"),
         ({"command": ["x" * 131_072]}, 400, "command"),
         ({"stdin": True, "stream": False}, 400, "stdin"),
         ({"timeout": "30"}, 400, "timeout"),

@@ -158,3 +158,9 @@ def test_only_a_passing_failure_is_repeated_before_clients_are_refused(monkeypat
         client.send(b"waiting")
         assert asyncio.run(serve(listener)) == starts
     service.refuse_clients.assert_awaited_once_with(listener, f"Docker could not start: {failure}")
+
+
+def test_the_daemons_error_is_found_among_containerds_records():
+    record = 'time="2027-01-02T12:22:42Z" level=info msg="loading plugin"'
+    assert service.error_in(f"a warning\n{record}\nfailed to start\n{record}\n") == "failed to start"
+    assert service.error_in(f"{record}\n") == record

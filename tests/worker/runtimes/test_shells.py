@@ -90,7 +90,7 @@ def test_strings_and_shells_use_the_best_shell_that_there_is(create):
 
 def test_a_shell_outlives_a_memory_hog_and_says_if_it_was_one(create):
     shell = create(memory_mib=128).open_shell()
-    assert shell.run("x=1; python3 -c 'x = b\"x\" * 2**29'").reason == "out_of_memory"
+    assert shell.run("x=1; tail /dev/zero").reason == "out_of_memory"
     assert shell.run("echo $x").stdout == "1\n"
     assert shell.run("while :; do x=$x$x; done").reason == "out_of_memory"
     with pytest.raises(FailedPrecondition, match="ran out of memory"):

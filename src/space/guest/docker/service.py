@@ -27,7 +27,7 @@ _SOCKET = Path("/run/docker.sock")
 _LOG = data.DIRECTORY / "dockerd.log"
 _SCRIPTS = Path("/.space/docker")
 _STOP_TIMEOUT_S = 30
-_LOG_TAIL_BYTES = 1000
+_LOG_TAIL_BYTES = 16 * 1024
 _PASSING_FAILURES = (
     "timeout waiting for containerd",  # It waits 15 s, which a guest on a saturated host can miss.
     # Older gVisor releases do not tell a link's kind. By then dockerd has dropped its stored default network.
@@ -140,8 +140,7 @@ class DockerService:
             return "dockerd was killed, perhaps for lack of memory" if code else None
         with _LOG.open("rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-            last_line = log.read().strip().rpartition(b"\n")[2].decode(errors="replace")
-        return f"{last_line} (see {_LOG})"
+            return f"{error_in(log.read().decode(errors='replace'))} (see {_LOG})"
 
     async def _clean_up(self) -> None:
         """Nothing could reach a container that outlived its daemon."""
@@ -192,3 +191,9 @@ class DockerService:
         with suppress(OSError):
             return Path("/proc/net/unix").read_bytes().count(b" %b\n" % bytes(_SOCKET)) > 1
         return True
+
+
+def error_in(log: str) -> str:
+    """dockerd's last words are a plain line. containerd's records can follow it."""
+    lines = log.strip().split("\n")
+    return next((line for line in reversed(lines) if not line.startswith("time=")), lines[-1])[:1000]
