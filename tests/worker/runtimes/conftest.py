@@ -43,6 +43,10 @@ _REPETITIVE = {
     "test_the_disk_has_its_size_and_a_full_one_still_wakes_and_starts",
     "test_memory_grows_under_running_processes_or_else_waits",
     "test_the_exit_never_overtakes_short_output",
+    "test_freed_memory_goes_back_and_live_memory_outlasts_a_fork_and_a_wake",
+    "test_a_full_disk_costs_only_its_own_sandbox",
+    "test_attributes_watchers_and_metrics_go_through_a_suspension",
+    "test_a_daemon_is_listed_with_its_command_and_killed_with_its_children",
 }
 # These test the server, or a weakness of gVisor's. CI has other tests for the little that QEMU adds to them.
 _NOT_ABOUT_VIRTUAL_MACHINES = {
