@@ -153,6 +153,23 @@ def test_downloads_are_on_disk_before_they_count_as_agreed(tmp_path, monkeypatch
     assert steps == [{"new": "work"}, "commit"]
 
 
+def test_where_all_cannot_be_flushed_at_once_each_file_and_directory_is(tmp_path, monkeypatch):
+    pair, steps = Pair(tmp_path), []
+    write_tree(pair.guest, {"new": "work", "a/b/one": "1", "a/b/two": "2"})
+    monkeypatch.setattr(copies, "_CAN_FLUSH_ALL", False)
+    monkeypatch.delattr(os, "sync")
+    monkeypatch.setattr(os, "fsync", lambda fd: steps.append(os.fstat(fd).st_ino))
+    pair.before["commit"] = lambda: steps.append("commit")
+    pair.sync()
+
+    def inodes(*names):
+        return sorted((pair.local / name).stat().st_ino for name in names)
+
+    assert sorted(steps[:3]) == inodes("new", "a/b/one", "a/b/two")
+    assert sorted(steps[3:6]) == inodes(".", "a", "a/b")
+    assert steps[6:] == ["commit"]
+
+
 def test_a_rollback_of_the_sandbox_takes_nothing_from_the_user(tmp_path):
     pair = Pair(tmp_path, {"a": "old"})
     shutil.copytree(pair.guest, checkpoint := tmp_path / "checkpoint")

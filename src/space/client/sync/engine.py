@@ -63,9 +63,9 @@ class Sync:
         report.not_downloaded |= {} if synced.is_read_only else _unreadable(remote)
         for batch in _batches(plan.downloads):
             await self._download(top, batch, plan.agreed)
-        if plan.downloads and sys.platform != "win32":
+        if plan.downloads:
             # Before they count as agreed, or a file that a power cut loses here would be deleted there too.
-            os.sync()
+            copies.flush(top, plan.downloads)
         for batch in _batches(plan.uploads):
             await self._upload(top, batch, plan.agreed)
         if plan.agreed != synced.agreed or count < synced.count:

@@ -32,6 +32,8 @@ _PIECE_BYTES = 256 * 1024
 _MAX_LINE_BYTES = 32 * 1024
 _MAX_TIME_NS = 2**33 * 10**9
 _GIVEN_UP = b"null\n"
+# Windows has no `os.sync`, and macOS's may return before it has written anything.
+_CAN_FLUSH_ALL = sys.platform == "linux"
 
 # A parser yields how many bytes it needs, or None for a line, and is sent them.
 _Parser = Generator[int | None, bytes, None]
@@ -265,6 +267,8 @@ class _Target:
             if sys.platform != "win32" and self._fd is not None:
                 os.fchmod(fd, _with_kind(old.st_mode & 0o777, state))
             os.fsync(fd)  # Or a crash could leave neither the old content nor the new.
+        elif not _CAN_FLUSH_ALL:
+            os.fsync(fd)  # Which leaves only its name to `flush`.
         if sys.platform != "win32" and self._owner:
             with suppress(PermissionError):
                 os.fchown(fd, *self._owner)
@@ -283,6 +287,17 @@ class _Target:
                 self._file.close()
         with suppress(OSError):
             os.unlink(self._temporary, dir_fd=self._fd)
+
+
+def flush(top: Directory, received: Sequence[Copy]) -> None:
+    """Returns once what a receiver has made of these copies is on disk."""
+    if sys.platform != "win32" and _CAN_FLUSH_ALL:
+        os.sync()
+        return
+    for path in {copy.path.rpartition("/")[0]: copy.path for copy in received}.values():
+        # It may have been removed since, and some filesystems cannot flush a directory.
+        with suppress(OSError), top.parent_of(path) as (directory, _):
+            directory.flush()
 
 
 def line(value: object) -> bytes:

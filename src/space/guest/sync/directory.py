@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _HAS_DESCRIPTORS = os.open in os.supports_dir_fd
 _JUNCTION_TAG = 0xA0000003
+_O_OBTAIN_DIR = 0x2000  # Lets Windows's C library open a directory. Python has no name for it.
 _READ_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY", "O_BINARY"))
 _DIRECTORY_FLAGS = _READ_FLAGS | getattr(os, "O_DIRECTORY", 0)
 
@@ -54,6 +55,17 @@ class Directory(NamedTuple):
             for name in parents:
                 directory = stack.enter_context(directory.child(name))
             yield directory, last
+
+    def flush(self) -> None:
+        """Puts its names on disk."""
+        if self.fd is not None:
+            os.fsync(self.fd)
+            return
+        fd = os.open(self.prefix, os.O_RDWR | _O_OBTAIN_DIR)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
 
     def open_file(self, name: str) -> BufferedReader:
         file = os.fdopen(os.open(self.at(name), _READ_FLAGS, dir_fd=self.fd), "rb")
