@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from space import AsyncClient
+from space import AsyncClient, AsyncSandbox
 from space.client import commands, sandboxes
 from space.client.http import Http
 from tests.harness.waiting import eventually
@@ -41,10 +41,13 @@ def ids(server):
     return {info.id for info in server.client.list()}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(commands, "start"), (commands.AsyncProcess, "_read")])
-def test_a_command_is_killed(sandbox, cancelled, owner, name):
+@pytest.mark.parametrize(
+    ("call", "owner", "name"),
+    [("run", commands, "_start"), ("run", commands.AsyncProcess, "_read"), ("spawn", commands, "_start")],
+)
+def test_a_command_is_killed(sandbox, cancelled, call, owner, name):
     async def work(client):
-        await (await client.connect(sandbox.id)).run("echo started; sleep 1000")
+        await getattr(await client.connect(sandbox.id), call)("echo started; sleep 1000")
 
     cancelled(work, owner, name)
     assert "started" in str(sandbox.history(limit=1)[0].command)
@@ -78,3 +81,30 @@ def test_a_with_block_deletes_its_sandbox(server, cancelled):
     before = ids(server)
     cancelled(work, commands, "run")
     assert ids(server) == before
+
+
+@pytest.mark.parametrize(
+    ("work", "undoing"),
+    [
+        (lambda client: AsyncSandbox("sb", client).open_shell(), "DELETE /v1/sandboxes/sb/shells/new"),
+        (lambda client: client.templates.save("app", "sb"), "POST /v1/template-builds/new:cancel"),
+    ],
+)
+def test_what_a_late_reply_names_is_undone(monkeypatch, work, undoing):
+    answered = []
+
+    async def main():
+        async def call(_, method, path, *arguments, **options):
+            scope.cancel()
+            await anyio.lowlevel.checkpoint()
+            answered.append(f"{method} {path}")
+            return {"id": "new", "name": "new"}
+
+        monkeypatch.setattr(Http, "call", call)
+        async with AsyncClient("http://127.0.0.1", "key") as client:
+            with anyio.CancelScope() as scope:
+                await work(client)
+        assert scope.cancelled_caught
+
+    asyncio.run(main())
+    assert answered[1:] == [undoing]

@@ -294,12 +294,19 @@ async def start(
     if size := body.pop("pty", None):
         columns, rows = (80, 24) if size is True else size
         body["pty"] = {"cols": columns, "rows": rows}
+    starting = _start(http, sandbox_id, body, attached=attached, expects_input=expects_input)
+    return await http.transport.acquire(starting, _abandon)
+
+
+async def _start(
+    http: Http, sandbox_id: str, body: dict[str, Any], *, attached: bool, expects_input: bool
+) -> AsyncProcess:
     url = f"{http.address.url}{path_of(sandbox_id)}/commands"
-    if not (body.get("stdin") or size):
+    if not (body.get("stdin") or "pty" in body):
         reply = await http.open("POST", url, body | {"stream": True}, once() | ACCEPT)
     else:
         # Never server-sent events, which would start the command with its input closed.
-        accept = {} if expects_input or size else {"Accept": MEDIA_TYPE}
+        accept = {} if expects_input or "pty" in body else {"Accept": MEDIA_TYPE}
         reply = await http.open("POST", url, body, once() | accept)
         if reply.headers.get("content-type") != MEDIA_TYPE:
             return await _start_session(http, sandbox_id, await read_json(reply), attached=attached)
@@ -335,10 +342,9 @@ async def run(
     data: str | bytes | None,
     shell: str | None = None,
 ) -> Result:
-    starting = start(
+    command = await start(
         http, sandbox_id, argv, {**options, "stdin": data is not None}, attached=True, shell=shell
     )
-    command = await http.transport.acquire(starting, _abandon)
     try:
         wait_fed = None if data is None else http.transport.spawn(command._feed(data))
         result = await command.wait()

@@ -140,8 +140,12 @@ async def open_shell(
     body["name"] = name
     if "cwd" in body:
         body["cwd"] = guest_path(body["cwd"])
-    opened = await http.call("POST", f"{path_of(sandbox_id)}/shells", body, once())
-    return AsyncShell(http, sandbox_id, opened["name"])
+
+    async def opened() -> AsyncShell:
+        reply = await http.call("POST", f"{path_of(sandbox_id)}/shells", body, once())
+        return AsyncShell(http, sandbox_id, reply["name"])
+
+    return await http.transport.acquire(opened(), AsyncShell.close)
 
 
 async def list_shells(http: Http, sandbox_id: str) -> list[ShellInfo]:

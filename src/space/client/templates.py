@@ -186,14 +186,20 @@ class AsyncTemplates:
 
     async def _run(self, body: dict[str, Any], options: TemplateOptions) -> str:
         """Starts a build and waits for it. If this is interrupted, the build is canceled."""
-        build_id = (await self._http.call("POST", "/v1/template-builds", body, once()))["id"]
+        request = self._http.call("POST", "/v1/template-builds", body, once())
+        build = await self._http.transport.acquire(request, self._cancel)
         try:
-            build = await build_log.follow(self._http, build_id, options.get("on_log") or build_log.to_stderr)
+            ended = await build_log.follow(
+                self._http, build["id"], options.get("on_log") or build_log.to_stderr
+            )
         except BaseException:
-            with self._http.transport.shield(), suppress(SpaceError):
-                await self._http.call("POST", f"/v1/template-builds/{build_id}:cancel", retry=False)
+            await self._cancel(build)
             raise
-        return build_log.digest_of(build)
+        return build_log.digest_of(ended)
+
+    async def _cancel(self, build: dict[str, Any]) -> None:
+        with self._http.transport.shield(), suppress(SpaceError):
+            await self._http.call("POST", f"/v1/template-builds/{build['id']}:cancel", retry=False)
 
 
 class Templates(Blocking[AsyncTemplates]):
