@@ -1,5 +1,6 @@
 """The files that sdk/python takes need no others, no package that it lacks, and nothing of POSIX."""
 
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -83,6 +84,13 @@ def test_the_client_is_imported_without_the_server_or_posix(imports):
     loaded = run(sys.executable, "-c", f"{WITHOUT_POSIX}print(*sys.modules)", *modules).split()
     assert "space.cli.foreground" in loaded
     assert [each for each in loaded if each.startswith("space.") and not is_shipped(each)] == []
+
+
+def test_a_bad_value_is_named_without_typer():
+    # -S leaves out every installed package.
+    argv = [sys.executable, "-S", "-m", "space", "run", "--memory", "lots", "true"]
+    done = subprocess.run(argv, cwd=ROOT / "src", capture_output=True, text=True)
+    assert (done.returncode, "invalid value for --memory: write" in done.stderr) == (125, True), done.stderr
 
 
 @pytest.mark.exhaustive

@@ -13,7 +13,6 @@ import typer
 from space.cli import file_tools, options, progress, values
 from space.cli.file_locations import REMOTE, Exclude, Gitignore, Location, open_location
 from space.cli.output import json_of, local_time, print_json, print_table
-from space.client.unpacking import INVALID_ON_WINDOWS
 from space.model.errors import NotFound
 from space.model.limits import DEFAULT_MAX_DOWNLOAD_BYTES, MIB
 from space.model.text import printable
@@ -150,8 +149,11 @@ def _download(
     name = _name(path) if target.is_dir() or destination.endswith(("/", os.sep)) else ""
     if path.rstrip("/") == "~":  # A local directory of that name would invite `rm -r ~`.
         name = name and "home"
-    if sys.platform == "win32" and INVALID_ON_WINDOWS.search(name):
-        raise typer.BadParameter(f"{printable(name)} cannot be a name on Windows; give the copy another")
+    if sys.platform == "win32":
+        from space.client.unpacking import INVALID_ON_WINDOWS  # Here, since that is slow to import.
+
+        if INVALID_ON_WINDOWS.search(name):
+            raise typer.BadParameter(f"{printable(name)} cannot be a name on Windows; give the copy another")
     # The user named the directory, and not this. An earlier copy may have left it as a link to anywhere.
     if name and (target := target / name).is_symlink():
         raise typer.BadParameter(f"{target} is a link; to write where it leads, give that as the destination")

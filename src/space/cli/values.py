@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from space.model.durations import parse_duration
+from space.model.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from space.client.options import SandboxOptions
@@ -19,8 +20,10 @@ class PullPolicy(StrEnum):
 
 
 def bad_value(problem: str, option: str) -> Exception:
-    import typer
-
+    try:
+        import typer
+    except ModuleNotFoundError:  # The client alone has `run` and `exec` without it.
+        return InvalidRequest(f"invalid value for {option}: {problem}")
     return typer.BadParameter(problem, param_hint=option)
 
 
