@@ -77,7 +77,8 @@ test("an abort kills a command, and so does the end of await using", async () =>
 
 test("what a command leaves behind can be listed and killed", async () => {
   await sandbox.run("nohup sleep 700 >/dev/null 2>&1 &");
-  const left = async () => (await sandbox.backgroundProcesses()).find((each) => each.command.includes("700"));
+  // Not `nohup sleep 700`, which has no command line for a moment as it becomes that.
+  const left = async () => (await sandbox.backgroundProcesses()).find((each) => each.command.join(" ") === "sleep 700");
   await eventually(left);
   await sandbox.killBackground((await left())?.pid ?? 0);
   assert.equal(await left(), undefined);

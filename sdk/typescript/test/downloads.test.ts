@@ -2,6 +2,8 @@
 
 import assert from "node:assert/strict";
 import { mkdirSync, readdirSync, readFileSync, statSync, symlinkSync, writeFileSync } from "node:fs";
+import promises from "node:fs/promises";
+import { syncBuiltinESMExports } from "node:module";
 import { join } from "node:path";
 import { type TestContext, test } from "node:test";
 import type { DownloadOptions } from "space-sandbox";
@@ -89,3 +91,22 @@ test("a filter holds whatever the guest sends, and so does outsideLinks", async 
   await done;
   assert.deepEqual(readdirSync(into, { recursive: true }).sort(), ["a", "d", "d/in", "earlier"]);
 });
+
+for (const second of [file("A"), link("A", "b"), member("A", "5")]) {
+  test(`where case is ignored, a member of type ${second.toString("latin1", 156, 157)} replaces no other`, async (t) => {
+    const { lstat } = promises;
+    const ignoring = t.mock.method(promises, "lstat", (path: Buffer, options: object) =>
+      lstat(String(path).replace(/A$/, "a"), options),
+    );
+    syncBuiltinESMExports();
+    t.after(() => {
+      ignoring.mock.restore();
+      syncBuiltinESMExports();
+    });
+    const members = [file("a", "old"), member("b", "1", { target: "a" }), file("a", "kept"), second, END];
+    const { into, done } = await place(t, members);
+    await assert.rejects(done, { name: "HostError", message: /^A would replace another file/ });
+    assert.deepEqual(readdirSync(into).sort(), ["a", "b", "earlier"]);
+    assert.equal(readFileSync(join(into, "a"), "utf8"), "kept");
+  });
+}

@@ -11,7 +11,7 @@ import { randomUUID } from "node:crypto";
 import type { Stats } from "node:fs";
 import * as fs from "node:fs/promises";
 import { sep } from "node:path";
-import { errnoOf, GuestError } from "../errors.js";
+import { errnoOf, GuestError, HostError } from "../errors.js";
 import { printable } from "../text.js";
 import { localMode, ON_WINDOWS } from "./modes.js";
 import { bytesOfName, type Member, type TarReader, textOfName } from "./tar.js";
@@ -104,10 +104,11 @@ function refused(name: string, why: string): GuestError {
 }
 
 export function statusOf(path: string | Buffer, how = fs.lstat): Promise<Stats | undefined> {
-  return how(path).catch((error) => {
-    if (errnoOf(error) !== "ENOENT") throw error;
-    return undefined;
-  });
+  return how(path).catch(undefinedIfMissing);
+}
+
+function undefinedIfMissing(error: unknown): undefined {
+  if (errnoOf(error) !== "ENOENT") throw error;
 }
 
 /** Everything that is done to the destination. */
@@ -115,6 +116,8 @@ class Tree {
   readonly #top: string;
   readonly #isNew: boolean;
   readonly #files = new Set<string>();
+  readonly #installedNames = new Set<string>();
+  readonly #installedInodes = new Set<string>();
   readonly #directories = new Map<string, { mode: number; mtime: Date }>();
   #entries = 0;
   #namesBytes = 0;
@@ -138,12 +141,12 @@ class Tree {
     const mtime = new Date(member.mtimeS * 1000);
     if (type === "special") return;
     if (type === "directory") {
-      if (parts.length) await makeDirectory(await this.#place(parts));
+      if (parts.length) await makeDirectory(await this.#placeOfNew(parts));
       if (parts.length || this.#isNew) this.#directories.set(parts.join("/"), { mode, mtime });
       return;
     }
     if (!parts.length) throw new GuestError("the archive would replace the destination with what is not a directory");
-    const path = await this.#place(parts);
+    const path = await this.#placeOfNew(parts);
     await replace(path, async (temporary) => {
       if (type === "file") {
         await fs.writeFile(temporary, content, { flag: "wx", mode: 0o600 }); // Private until it is whole.
@@ -163,6 +166,9 @@ class Tree {
       await fs.rmdir(path);
     });
     if (type !== "symlink") this.#files.add(parts.join("/"));
+    this.#installedNames.add(parts.join("/"));
+    const inode = await inodeOf(path);
+    if (inode) this.#installedInodes.add(inode);
   }
 
   async finish(): Promise<void> {
@@ -183,6 +189,17 @@ class Tree {
     throw refused(name, "is a hard link to what is not a file of this download");
   }
 
+  /** As `#place`. Where case is ignored, as on macOS, `A` must not replace the `a` of the same download. */
+  async #placeOfNew(parts: string[]): Promise<Buffer> {
+    const [path, name] = [await this.#place(parts), parts.join("/")];
+    const inode = await inodeOf(path);
+    if (!inode || !this.#installedInodes.has(inode) || this.#installedNames.has(name)) return path;
+    throw new HostError(
+      `${printable(textOfName(name))} would replace another file of this download, ` +
+        "since this filesystem takes their names for the same; leave one of them out with filter",
+    );
+  }
+
   /** Returns the path for a name, after ensuring that all its parents are real directories. */
   async #place(parts: string[]): Promise<Buffer> {
     let path = this.#top;
@@ -196,6 +213,12 @@ class Tree {
     }
     return bytesOfName([path, ...parts.slice(-1)].join(sep));
   }
+}
+
+/** Identifies a file or a link, unless its filesystem has no such numbers. Windows's do not fit in a `number`. */
+async function inodeOf(path: Buffer): Promise<string | undefined> {
+  const status = await fs.lstat(path, { bigint: true }).catch(undefinedIfMissing);
+  return status?.ino && !status.isDirectory() ? `${status.dev}:${status.ino}` : undefined;
 }
 
 async function makeDirectory(path: Buffer): Promise<void> {
