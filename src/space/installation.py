@@ -180,6 +180,11 @@ class Installation:
         return self.data_dir / "group-key-id"
 
     @property
+    def default_group_file(self) -> Path:
+        """Exists if the installation began with groups, or has seen the host without the default one."""
+        return self.data_dir / "admits-default-group"
+
+    @property
     def keyring_file(self) -> Path:
         return self.data_dir / "keys" / "secrets.json"
 

@@ -20,6 +20,7 @@ from space.linux import commands, files
 from space.worker.runtimes.gvisor import release
 from tests.harness import host
 from tests.harness.server import NO_HUB, Server, hub_at
+from tests.harness.waiting import eventually
 
 _INHERITED = ("SPACE_DEBIAN_MIRROR", "SPACE_GVISOR_DIR", "http_proxy", "https_proxy", "no_proxy")
 # The checkout may be in root's home. What is in `etc` lies over /etc, for this command alone.
@@ -124,7 +125,7 @@ def new_user():
         try:
             if user.installation.runtime_dir.exists():
                 user.cli("--data-dir", user.installation.data_dir, "down", "--no-suspend")
-            assert user.pids() == set()
+            eventually(lambda: not user.pids(), "the user's processes to end")
         finally:
             files.remove(user.top)
 

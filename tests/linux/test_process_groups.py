@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from space.linux import hardware
 from space.linux.cgroups import CgroupLimits
 from space.linux.process_groups import ProcessGroup
 from space.model.limits import MIB
@@ -56,11 +57,20 @@ def test_a_later_process_with_the_leaders_pid_is_no_member(group):
         leader.wait()
 
 
-def test_it_measures_memory_files(group):
+def test_it_measures_memory_files_and_allows_an_overrun_only_while_the_host_has_room(group, monkeypatch):
+    host_mib = {"MemTotal": 8192, "MemAvailable": 4096}
+    monkeypatch.setattr(hardware, "memory_mib", host_mib.get)
     leader, _ = start(group, sys.executable, "-c", HOLD)
     group.limit(CgroupLimits(MIB, 1, 1))
     assert 40 * MIB < group.held_bytes() < 80 * MIB
-    assert group.parent.unreclaimable_bytes() > 40 * MIB
+    assert (top := group.parent).unreclaimable_bytes() > 40 * MIB
+    with monkeypatch.context() as patch:
+        patch.setattr(ProcessGroup, "pids", lambda self: set())
+        assert top.unreclaimable_bytes() > 40 * MIB  # Without another search.
+    assert not group.ran_out_of_memory()
+    host_mib["MemAvailable"] = 300
+    assert group.ran_out_of_memory()
+    group.limit(CgroupLimits(100 * MIB, 1, 1))
     assert not group.ran_out_of_memory()
     group.destroy()
     leader.wait()

@@ -6,7 +6,7 @@ import pwd
 
 import pytest
 
-from space.host import group
+from space.host import group, keys
 from space.installation import find_group
 from space.settings import load_settings
 from tests.harness.users import new_user
@@ -37,6 +37,53 @@ def test_a_users_own_group_is_not_the_servers():
     assert find_group("staff").gr_gid == GID
 
 
+class Host:
+    """A host's groups, and which of them a supervisor gives a key."""
+
+    def __init__(self, directory, monkeypatch):
+        self.data_dir, self._file, self._found = directory / "data", directory / "group", None
+        self.data_dir.mkdir()
+        monkeypatch.setattr(group, "_GROUPS_FILE", self._file)
+        monkeypatch.setattr(group, "find_group", lambda name: self._found if name == "space" else None)
+        monkeypatch.setattr(group, "_replace", lambda _, given: setattr(self, "_given", given))
+
+    def set_group(self, source):
+        self._file.write_text("aerospace:x:7:\n" + (f"space:x:{GID}:ann\n" if source == "local" else ""))
+        self._found = source and grp.struct_group(("space", "x", GID, ["ann"]))
+
+    def start_admits(self, **settings):
+        group.GroupKey(loaded := load_settings(data_dir=self.data_dir, **settings)).refresh()
+        assert bool(group.refusal(loaded)) == bool(self._found and not self._given and not settings)
+        return bool(self._given)
+
+
+def test_a_group_that_an_upgrade_finds_gets_nothing_until_it_is_named(tmp_path, monkeypatch):
+    (host := Host(tmp_path, monkeypatch)).set_group("local")
+    assert [host.start_admits(), host.start_admits(group="space"), host.start_admits()] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_a_group_made_after_an_upgrade_is_admitted_unless_a_directory_service_has_it(tmp_path, monkeypatch):
+    host = Host(tmp_path, monkeypatch)
+    for source, is_admitted in ((None, False), ("directory", False), ("local", True)):
+        host.set_group(source)
+        assert host.start_admits() == is_admitted
+    assert not host.start_admits(group="off")
+
+
+@pytest.mark.usefixtures("requires_root")
+def test_only_a_new_installation_admits_the_group_at_set_up(tmp_path, monkeypatch):
+    (host := Host(tmp_path, monkeypatch)).set_group("local")
+    keys.ensure(installation := load_settings(data_dir=host.data_dir).installation)
+    assert host.start_admits()
+    installation.default_group_file.unlink()  # As the release left it.
+    keys.ensure(installation)
+    assert not host.start_admits()
+
+
 def test_members_get_a_members_key_until_one_leaves(server, user, monkeypatch, tmp_path):
     def set_members(members):
         found = None if members is None else grp.struct_group(("space", "x", GID, members))
@@ -47,7 +94,7 @@ def test_members_get_a_members_key_until_one_leaves(server, user, monkeypatch, t
 
     (groups_file := tmp_path / "group").touch()
     monkeypatch.setattr(group, "_GROUPS_FILE", groups_file)
-    keeper = group.GroupKey(load_settings(data_dir=server.installation.data_dir))
+    keeper = group.GroupKey(load_settings(data_dir=server.installation.data_dir, group="space"))
     key_file = server.installation.group_key_file
     point_at(user, server)
     try:

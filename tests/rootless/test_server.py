@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -65,9 +66,12 @@ def start_process(sandbox):
 
 
 def machine_pids(owner):
-    return {
-        pid for pid in owner.pids() if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox")
-    }
+    found = set()
+    for pid in owner.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-sandbox"):
+                found.add(pid)
+    return found
 
 
 def test_the_first_run_starts_a_private_server_that_claims_no_limits(owner, client):
@@ -77,6 +81,8 @@ def test_the_first_run_starts_a_private_server_that_claims_no_limits(owner, clie
     for service in ("api", "gateway", "postgres"):
         status = host.status(owner.pid(service))
         assert (status["Uid"][0], status["CapEff"]) == (str(owner.uid), NO_CAPABILITIES)
+    gateway, database = (Path(f"/proc/{owner.pid(name)}/ns/net") for name in ("gateway", "postgres"))
+    assert not database.samefile(gateway)
 
 
 def test_the_network_is_closed_and_a_sandbox_forks_and_wakes(lab, client):
@@ -100,7 +106,7 @@ class TestMore:
         findings = owner.findings()
         assert [each for each in findings if each["level"] == "problem"] == []
         notes = {each["check"]: each["text"] for each in findings if each["level"] == "note"}
-        assert {"users", "limits", "files", "missing"} <= notes.keys()
+        assert {"users", "services", "limits", "files", "missing"} <= notes.keys()
         assert "cgroups" not in {each["check"] for each in findings}
         assert "enforces no limit on CPU" in owner.cli("info", client.create().id).stdout
         with pytest.raises(FailedPrecondition, match="it needs root"):
@@ -216,13 +222,17 @@ class TestMore:
 
     def test_down_suspends_and_a_backup_is_written(self, owner, client):
         start_process(sandbox := client.create())
+        old_key = owner.installation.api_key_file.read_text().strip()
         owner.cli("secret", "rotate-key")
         owner.cli("down")
-        assert owner.pids() == set()
+        eventually(lambda: not owner.pids(), "its processes to end")
         assert "no server is up" in owner.cli("ls", check=False).stderr
         owner.cli("backup", "backup.tar")
         shutil.rmtree(owner.installation.store_dir / "disks")  # The wake must make the same image again.
         owner.cli("up", "--detach")
+        # Whoever listened on the old port meanwhile may have been sent this.
+        with http_client(owner.installation.url_file.read_text(), old_key) as http:
+            assert http.get("/v1/sandboxes").status_code == Unauthorized.status
         owner.cli("wake", sandbox.id)
         owner.cli("exec", sandbox.id, "--", "sh", "-c", IS_ALIVE)
 

@@ -1,13 +1,16 @@
 """Set-up without root, and what it says when the host lacks something."""
 
+import os
 import tarfile
 
 import pytest
 
+from space.client.address import local_address
 from space.host import packages, private
 from space.images import base
-from space.linux import commands, user_namespace
-from space.model.errors import HostError
+from space.installation import Installation
+from space.linux import commands, files, user_namespace
+from space.model.errors import HostError, ServiceUnavailable
 from space.settings import load_settings
 from tests.harness.server import Server
 from tests.harness.users import install_packages, new_user
@@ -56,6 +59,19 @@ def test_one_line_says_which_packages_to_ask_for(monkeypatch):
 def test_settings_that_cannot_work_are_refused(settings, why):
     with pytest.raises(HostError, match=why):
         private.check(load_settings(**settings))
+
+
+def test_a_client_uses_a_private_server_only_if_it_is_up_and_the_users_own(tmp_path, monkeypatch):
+    installation = Installation(tmp_path, is_private=True)
+    installation.runtime_dir.mkdir()
+    installation.url_file.write_text("http://127.0.0.1:1")
+    with pytest.raises(ServiceUnavailable, match="no server is up"):
+        local_address(installation, "key")
+    with files.locked(installation.url_file):
+        assert local_address(installation, "key").url == "http://127.0.0.1:1"
+        monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+        with pytest.raises(HostError, match="belongs to another user"):
+            local_address(installation, "key")
 
 
 def owners_and_modes(tar):

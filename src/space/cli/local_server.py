@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from space.installation import Installation, is_rootless, read_config
+from space.installation import DEFAULT_GROUP, Installation, is_rootless, read_config
 from space.model.errors import HostError, ServiceUnavailable, SpaceError
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def _has_min_isolation(installation: Installation) -> bool:
 
 
 def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None) -> "Popen[bytes] | None":
-    from space.host import server
+    from space.host import group, server
     from space.host.terminal import Terminal
 
     terminal = Terminal(assume_yes=assume_yes)
@@ -95,10 +95,13 @@ def start(settings: "Settings", assume_yes: bool, invitation: Path | None = None
     if is_rootless():
         terminal.say(
             f"Note: this server is your own, in {settings.data_dir}. Without root it limits no sandbox's CPU "
-            "or memory; `space doctor` lists what else is weaker."
+            "or memory, and a reboot without `space down` loses running sandboxes' files; "
+            "`space doctor` lists what else is weaker."
         )
     elif supervisor and settings.installation.group_key_file.exists():
-        terminal.say(f"Members of the group {settings.group} can use it without sudo.")
+        terminal.say(f"Members of the group {settings.group or DEFAULT_GROUP} can use it without sudo.")
+    elif supervisor and url and (refusal := group.refusal(settings)):
+        terminal.say(f"Note: {refusal}.")
     if not available.default:
         terminal.say(
             "Note: there is no default runtime, since `auto` never picks emulation. "

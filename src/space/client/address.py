@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import TYPE_CHECKING
@@ -74,9 +75,8 @@ def find_address(url: str | None = None, api_key: str | None = None) -> ServerAd
 
 def local_address(installation: Installation, api_key: str | None = None) -> ServerAddress:
     try:
-        # A private server's URL outlasts a reboot, after which another user may be listening there.
-        if installation.is_private and not installation.is_up():
-            raise FileNotFoundError
+        if installation.is_private:
+            _require_own_server(installation)
         if not (url := installation.url_file.read_text()):
             raise ServiceUnavailable(
                 "this host is only a node of a cluster: set SPACE_API_URL and SPACE_API_KEY"
@@ -93,12 +93,26 @@ def local_address(installation: Installation, api_key: str | None = None) -> Ser
         ) from None
 
 
+def _require_own_server(installation: Installation) -> None:
+    # Its URL outlasts a reboot, after which another user may be listening there.
+    if not installation.is_up():
+        raise FileNotFoundError
+    # In a place such as /tmp, another user could have made the directory first, with a server in it.
+    if sys.platform != "win32" and installation.data_dir.stat().st_uid != os.geteuid():
+        raise HostError(
+            f"{installation.data_dir} belongs to another user", hint="Choose another with SPACE_DATA_DIR."
+        )
+
+
 def _local_key(installation: Installation) -> str:
     try:
         return installation.api_key_file.read_text().strip()
     except PermissionError:
         if not installation.group_key_file.exists():
-            raise
+            raise HostError(
+                "only root can read the local API key, since the server admits no group",
+                hint='Run: eval "$(sudo space env)". Or, for a private server, set SPACE_GROUP=off.',
+            ) from None
     return installation.group_key_file.read_text().strip()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from space.host import kvm_advice, packages, postgres, private, server, services
+from space.host import group, kvm_advice, packages, postgres, private, server, services
 from space.host.setup import current_catalog
 from space.images.catalog import Environments
 from space.installation import Installation
@@ -83,6 +83,8 @@ def _group(settings: Settings) -> Iterator[Finding]:
             f"members of {settings.installation.group_key_file.group()} can use the default project's "
             "sandboxes, with their live directories, and its volumes and secrets",
         )
+    elif refusal := group.refusal(settings):
+        yield Finding("group", "note", refusal)
 
 
 def _packages(settings: Settings) -> Iterator[Finding]:

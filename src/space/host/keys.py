@@ -21,9 +21,7 @@ def ensure(installation: Installation) -> None:
     if installation.is_joined:
         return
     if not installation.api_key_file.exists():
-        files.write_atomically(
-            installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600
-        )
+        replace_api_key(installation)
     if not installation.authority_file.exists():
         key, certificate = new_authority(f"Space egress gateway {installation.id}")
         files.write_atomically(installation.authority_file, key + certificate, mode=0o600)
@@ -31,7 +29,13 @@ def ensure(installation: Installation) -> None:
     directory.mkdir(mode=0o750, exist_ok=True)
     os.chown(directory, 0, account(API_USER).pw_gid)
     if not installation.keyring_file.exists():
+        installation.default_group_file.touch(0o600)  # It is new, and not an upgrade.
         _write(installation, Keyring().with_new_key())
+
+
+def replace_api_key(installation: Installation) -> None:
+    """The api revokes the earlier key when it next starts."""
+    files.write_atomically(installation.api_key_file, f"{Credential.API_KEY.new()}\n".encode(), mode=0o600)
 
 
 def rotate(settings: Settings) -> tuple[int, int]:

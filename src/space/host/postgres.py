@@ -92,7 +92,7 @@ def _confined(data: Path, argv: Argv) -> tuple[Jail, Argv]:
         uid = str(pwd.getpwnam(_ROOTLESS_USER).pw_uid)
         # With pids of its own, it cannot take one of the user's other processes for its earlier self.
         jail.own_processes().options("--unshare-user", "--uid", uid, "--gid", uid, "--cap-drop", "ALL")
-        return jail, argv
+        return jail.options("--unshare-net"), argv
     owner = account(DATABASE_USER)
     return jail, as_user(owner.pw_uid, owner.pw_gid, argv)
 

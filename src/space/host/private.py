@@ -16,14 +16,18 @@ from space.worker.node import reservations
 DIFFERENCES = {
     "users": "sandboxes and services all run as you, kept apart by namespaces alone; "
     "code that broke out of gVisor or a service would have your uid",
+    "services": "code that took over the API server or the gateway could reach, as you, the host's network, "
+    "its abstract sockets (an X server's gives your desktop) and your kernel keyrings; "
+    "the worker has no jail",
     "limits": "the host enforces no limit on a sandbox's CPU, memory or processes, only on its disk; "
     "root in a sandbox can slow this host, or run it out of memory",
     "memory": "each sandbox reserves its whole size, so fewer fit",
-    "files": "a sandbox has no disk, so a crash of it or of this host loses what it wrote since its last "
-    "snapshot; snapshots take longer the more it has written",
+    "files": "a sandbox has no disk, so its crash, or a reboot without `space down`, loses what it wrote "
+    "since its last snapshot; snapshots take longer the more it has written",
     "missing": "virtual machines, live host directories (-v syncs instead), Docker in a sandbox, "
     "resizing without a restart, and clusters",
-    "port": "other users can connect to the API's port, where they need your key",
+    "port": "other users can connect to the API's port, where they need your key; "
+    "while the server is down, they can listen there",
 }
 """What is weaker or missing, for `space doctor`."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from space.host import backup, drain, joining, listeners, mirrors, private, services, systemd, xterm
+from space.host import backup, drain, joining, keys, listeners, mirrors, private, services, systemd, xterm
 from space.host.accounts import require_root
 from space.host.setup import set_up
 from space.host.supervisor import tear_down
@@ -74,6 +74,9 @@ def up(
         with nullcontext() if installation.is_joined else listeners.for_clients(settings) as listener:
             settings = mirrors.with_defaults(settings, set_up(settings, terminal).mirrors)
             backup.restore_disks(installation)
+            if installation.is_private and not settings.port:
+                # Clients may go on sending the old key to the old port, which any user can now listen on.
+                keys.replace_api_key(installation)
             if listener:
                 xterm.provide(settings, terminal)
             if settings.controller and listener:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from space.linux import files
+from space.linux import files, hardware
 from space.linux.cgroups import Cgroup, CgroupLimits
 from space.linux.commands import Argv
 from space.linux.processes import ProcessId, boot_id
 from space.model.limits import MIB
+from space.model.memory import host_reserve_mib
 from space.model.runtimes import max_overrun_mib
 
-_LEADER, _MAX_BYTES = "leader", "max-bytes"
+_LEADER, _SHARE_BYTES, _MAX_BYTES = "leader", "share-bytes", "max-bytes"
 
 
 class _Status(NamedTuple):
@@ -39,6 +40,7 @@ class ProcessGroup(Cgroup):
     """
 
     _memory_holders: list[ProcessId] = field(default_factory=list, init=False, compare=False)
+    _measured: dict[str, Cgroup] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def under(cls, directory: Path) -> Self:
@@ -89,11 +91,14 @@ class ProcessGroup(Cgroup):
     def limit(self, limits: CgroupLimits) -> None:
         """Records how much memory is too much, with the room that a hog needs until its agent kills it."""
         max_bytes = limits.memory_bytes + max_overrun_mib(limits.memory_bytes // MIB) * MIB
-        files.write_atomically(self._directory / _MAX_BYTES, b"%d" % max_bytes, durable=False)
+        for name, size in ((_SHARE_BYTES, limits.memory_bytes), (_MAX_BYTES, max_bytes)):
+            files.write_atomically(self._directory / name, b"%d" % size, durable=False)
 
     def ran_out_of_memory(self) -> bool:
+        """It gets no room past its share from a host that has none to spare."""
         with suppress(FileNotFoundError):
-            return self.held_bytes() > int((self._directory / _MAX_BYTES).read_bytes())
+            limit = _MAX_BYTES if _host_has_room() else _SHARE_BYTES
+            return self.held_bytes() > int((self._directory / limit).read_bytes())
         return False
 
     def held_bytes(self) -> int:
@@ -107,7 +112,11 @@ class ProcessGroup(Cgroup):
         return sum(_heap_bytes(each.pid) + _memory_file_bytes(each.pid) for each in self._memory_holders)
 
     def unreclaimable_bytes(self) -> int:
-        return self.held_bytes() + sum(child.held_bytes() for child in self.children())
+        # The children are kept, since each reads all of /proc to find its memory's holders.
+        children = {child.name: self._measured.get(child.name, child) for child in self.children()}
+        self._measured.clear()
+        self._measured.update(children)
+        return self.held_bytes() + sum(child.held_bytes() for child in children.values())
 
     def memory_limits(self) -> list[tuple[Cgroup, int]]:
         return []
@@ -133,6 +142,10 @@ class ProcessGroup(Cgroup):
             return False
         files.remove(self._directory)
         return True
+
+
+def _host_has_room() -> bool:
+    return hardware.memory_mib("MemAvailable") > host_reserve_mib(hardware.memory_mib("MemTotal")) // 2
 
 
 def _read_status(path: Path | str) -> _Status | None:

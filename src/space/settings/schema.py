@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import SettingsConfigDict
 
-from space.installation import DEFAULT_CONFIG_FILE, DEFAULT_DATA_DIR, DEFAULT_GROUP, Installation
+from space.installation import DEFAULT_CONFIG_FILE, DEFAULT_DATA_DIR, Installation
 from space.model import limits
 from space.model.digests import digest_of
 from space.model.egress.destinations import Destination
@@ -66,8 +66,9 @@ class Settings(SettingsSources):
     """The address that the API and the console listen on. Use TLS for anything but loopback."""
     port: int = Field(8080, ge=0, le=65535)
     """The port of the API and the console. 0 picks a free one."""
-    group: str = Field(DEFAULT_GROUP, pattern=r"^[^\x00-\x1f:]{1,256}$")
-    """The Unix group whose members [use the server](rootless.md#the-group-space) without sudo, or `off`."""
+    group: str | None = Field(None, pattern=r"^[^\x00-\x1f:]{1,256}$")
+    """The Unix group whose members [use the server](rootless.md#the-group-space) without sudo, or `off`.
+    If unset, `space` in `/etc/group`, unless an upgrade or a restore found it there."""
     public_url: fields.Origin | None = None
     """The server's URL for clients, such as `https://space.example.com`. The console accepts this host
     name."""
