@@ -229,6 +229,22 @@ def test_for_an_old_agent_the_key_is_durable_before_the_command_starts(replica, 
     assert found == [READ, ASYNCHRONOUS, DURABLE, ASYNCHRONOUS]
 
 
+def test_an_old_agent_refuses_cwd_as_root(replica, box, monkeypatch):
+    attach_to_current = AgentClient.attach
+
+    def attach_to_old(agent, process_id, command, *others, **options):
+        if command.version > 1:
+            raise AgentTooOld("it is too old", reason="agent_too_old")
+        return attach_to_current(agent, process_id, command, *others, **options)
+
+    def run(**more):
+        body = {"command": "pwd", "cwd": "/tmp", "stream": False, **more}
+        return replica.request("POST", f"{at(box)}/commands", json=body, headers=new_key())
+
+    monkeypatch.setattr(AgentClient, "attach", attach_to_old)
+    assert (run().status_code, run(cwd_as_root=True).status_code) == (200, 412)
+
+
 def test_with_a_full_backlog_a_command_waits_for_the_disk(shared_server, replica, box, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNWRITTEN_SESSIONS", 2)
     first, _ = Counted(box).run(replica)

@@ -118,6 +118,7 @@ class SessionService(Service):
             accepts_any_shell=request.is_string,
             once=once,
             shell=request.shell or "",
+            cwd_as_root=request.cwd_as_root,
         )
 
     async def authenticate(

@@ -70,6 +70,9 @@ _IN_BEST_SHELL = (
 class CommandSpec(SpawnRequest):
     """A command that fits in a request."""
 
+    cwd_as_root: bool = False
+    """The caller asked for `is_in_workdir`, which an old agent would ignore."""
+
     def __post_init__(self) -> None:
         # The agent would hang up on a larger request without an error.
         if len(json.dumps([self.argv, self.env])) > _MAX_ENCODED_COMMAND_BYTES:
@@ -81,7 +84,7 @@ class CommandSpec(SpawnRequest):
     @property
     def version(self) -> int:
         """The oldest agent's that can start it."""
-        return 3 if self.shell else 2 if self.once or self._is_string else 1
+        return 3 if self.shell or self.cwd_as_root else 2 if self.once or self._is_string else 1
 
     def for_version_1(self) -> Self:
         """Drops `once`, and has the agent's BusyBox look for bash, as a later agent does itself."""
