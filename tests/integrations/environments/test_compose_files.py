@@ -213,6 +213,7 @@ def test_limits_decide_the_size(load):
     assert sizes(size_of(b, Options(), has_own_size=False)) == (2, 128)
     assert sizes(size_of(b, Options(), has_own_size=True)) == (None, 128)
     assert sizes(docker_size_of(project, Options(), 1)) == (3, 1536 + 6 + 512)
+    assert docker_size_of(project, Options(disk_mib=64), 100)["disk_mib"] == 64 + 2048 + 2 * 100
 
 
 def test_docker_gets_the_images_settings_and_copies_of_local_paths(load):

@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.harness.harbor import IMAGE, OFFLINE, TASKS, Harbor, server_with_image, write_task
-from tests.harness.waiting import eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 HAS_DOCKER_EXEC = bool(os.environ.get("SPACE_GVISOR_DIR"))
 """Debian's gVisor cannot run a command in a container."""
@@ -46,20 +46,28 @@ def harbor(framework, server, environment):
     return Harbor(framework, server, environment)
 
 
+def build_docker(server):
+    """It can take longer than a trial may wait for its environment."""
+    server.client.create("docker").delete()
+
+
 def builds_of(server):
     return Counter(row["template"] for row in server.sql("SELECT template FROM builds"))
 
 
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_twenty_trials_at_once(harbor, server, environment, agent, reward):
     has_compose = environment == "space" and HAS_DOCKER_EXEC  # Harbor's E2B environment has no Compose.
     tasks, attempts = ([*SINGLE_TASKS, "restock"], 5) if has_compose else (SINGLE_TASKS, 7)
+    if has_compose:
+        build_docker(server)
     count, before = len(tasks) * attempts, builds_of(server)
     trials = harbor.run(
         *("--path", TASKS, "--agent", agent, "--plugin", "together:Together"),
         *("--n-attempts", str(attempts), "--n-concurrent", str(count)),
         *(f"--include-task-name={task}" for task in tasks),
-        *("--timeout-multiplier", "4"),
+        *("--environment-build-timeout-multiplier", "1.5"),
     )
     outcomes = Counter((trial.task, trial.reward, trial.error and str(trial.error)) for trial in trials)
     assert outcomes == {(task, reward, None): attempts for task in tasks}
@@ -71,7 +79,8 @@ def test_twenty_trials_at_once(harbor, server, environment, agent, reward):
 
 
 def test_compose_runs_or_is_refused_with_the_cure(framework, server):
-    [trial] = Harbor(framework, server, "space").run("--path", TASKS / "restock", "--timeout-multiplier", "4")
+    build_docker(server)
+    [trial] = Harbor(framework, server, "space").run("--path", TASKS / "restock")
     if HAS_DOCKER_EXEC:
         assert (trial.reward, trial.error) == (1, None)
     else:
@@ -175,14 +184,16 @@ def test_an_interrupted_job_leaves_no_sandbox(harbor, server, tmp_path):
         try:
             eventually(lambda: agents() == 2, "both agents")
             job.send_signal(signal.SIGINT)
-            print(*job.communicate())
+            print(*job.communicate(timeout=WAIT_TIMEOUT_S))
         finally:
             job.kill()
     eventually(lambda: not server.client.list(), "the sandboxes to go")
 
 
 @pytest.mark.parametrize("layout", ["sandbox", "docker"][: 1 + HAS_DOCKER_EXEC])
-def test_the_environments_interface(framework, layout):
+def test_the_environments_interface(framework, server, layout):
+    if layout == "docker":
+        build_docker(server)
     framework.pytest("test_interface.py", env=OFFLINE | {"LAYOUT": layout}).assert_all_passed()
 
 

@@ -7,11 +7,11 @@ import pytest
 from tests.harness.harbor import IMAGE, Harbor, server_with_image, write_task
 from tests.harness.lab import OTHER, RESOLVER, running_lab
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 SITES = ["https://allowed.test", "https://api.allowed.test", "https://forbidden.test", f"http://{OTHER}"]
 # Where TLS is passed through, the guest sees the lab's authority, which it does not know.
-PROBE = f'for url in {" ".join(SITES)}; do curl -fsk "$url"; done; echo 1 >/logs/verifier/reward.txt'
+PROBE = f'for url in {" ".join(SITES)}; do curl -fskm 30 "$url"; done; echo 1 >/logs/verifier/reward.txt'
 ALL = ["allowed.test", "api.allowed.test", "forbidden.test", OTHER]
 PHASES = {  # The settings, what the agent reaches, and what the verifier reaches.
     "default": ("[environment]", ALL, ALL),
@@ -80,7 +80,7 @@ def test_a_credential_stays_outside_and_opens_no_host(framework, server, lab, tm
 def test_a_build_has_the_network_although_its_task_has_none_unless_the_user_says(framework, server, tmp_path):
     files = {
         "task.toml": '[environment]\nnetwork_mode = "no-network"',
-        "environment/Dockerfile": f"FROM {IMAGE}\nRUN curl -fsSk https://allowed.test >/fetched",
+        "environment/Dockerfile": f"FROM {IMAGE}\nRUN curl -fsSkm 60 https://allowed.test >/fetched",
         "tests/test.sh": "grep -c allowed /fetched >/logs/verifier/reward.txt",
     }
     task = write_task(tmp_path, files)

@@ -5,7 +5,9 @@ from tests.harness.oci import layer, member
 from tests.harness.registry import registry
 from tests.harness.server import hub_at, installed
 
-APPLETS = "sh cat echo env grep head httpd id ls mkdir nc ps pwd setsid sleep tail test touch tr wget".split()  # noqa: SIM905
+APPLETS = """
+    sh cat chmod echo env grep head httpd id ls md5sum mkdir nc ps pwd rm setsid sleep tail test touch tr wget
+""".split()  # noqa: SIM905
 _START = '#!/bin/sh\necho "$GREETING $*" >/tmp/started\nexec "$@"\n'
 
 

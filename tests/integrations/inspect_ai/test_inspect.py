@@ -6,12 +6,17 @@ import signal
 
 import pytest
 
-from tests.harness.waiting import eventually
+from tests.harness.waiting import WAIT_TIMEOUT_S, eventually
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 
 OURS = {"framework": "inspect"}
 HAS_DOCKER_EXEC = bool(os.environ.get("SPACE_GVISOR_DIR"))  # Debian's gVisor lacks it.
+DOCKER_TESTS = (  # In this order, since the first counts the checkpoints.
+    {("test_docker.py", "not old_gvisor"): None, ("test_self_check.py", "container"): 50}
+    if HAS_DOCKER_EXEC
+    else {("test_docker.py", "old_gvisor"): 1}
+)
 TASK = """
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
@@ -46,13 +51,11 @@ def test_evals_in_sandboxes(framework):
     framework.pytest("test_evals.py").assert_all_passed()
 
 
-def test_services_under_docker_or_the_cure(framework, server):
+@pytest.mark.parametrize("selection", DOCKER_TESTS, ids=" ".join)
+def test_services_under_docker_or_the_cure(framework, server, selection):
     server.client.create("docker").delete()  # Here, since it can take longer than a test in `inside` may.
-    if HAS_DOCKER_EXEC:
-        framework.pytest("test_docker.py", "-k", "not old_gvisor").assert_all_passed()
-        framework.pytest("test_self_check.py", "-k", "container").assert_all_passed(50)
-    else:
-        framework.pytest("test_docker.py", "-k", "old_gvisor").assert_all_passed(1)
+    file, expression = selection
+    framework.pytest(file, "-k", expression).assert_all_passed(DOCKER_TESTS[selection])
 
 
 def test_the_example(framework):
@@ -82,10 +85,13 @@ def test_ctrl_c_leaves_no_sandbox(framework, server):
         return sum(server.client.connect(each.id).files.exists("/tmp/busy") for each in running)
 
     (framework.home / "task.py").write_text(TASK)
-    with framework.spawn(*EVAL, "-T", "script=touch /tmp/busy; sleep 1d") as process:
+    with framework.spawn(
+        *(*EVAL, "-T", "script=touch /tmp/busy; sleep 1d"),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+    ) as process:
         try:
             eventually(lambda: busy() == 2, "both samples")
             process.send_signal(signal.SIGINT)
-            print(*process.communicate())
+            print(*process.communicate(timeout=WAIT_TIMEOUT_S))
         finally:
             process.kill()

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import stat
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -29,15 +30,18 @@ from space.model.text import printable
 _MARK = "SPACE_EXEC_ID"
 _FILE_TIMEOUT_S = 600
 # `docker exec` passes no signal on. Its command leads a process group, and children inherit the mark.
+# It starts even if its client has ended. Until it has, the mark is in a file that containerd gives runc.
 _MARKED = """
+while grep -qsF "$1" /tmp/runc-process*; do sleep 0.2; done
 marked() { grep -lzxF "$1" /proc/[0-9]*/environ | cut -d/ -f3; }
 """
+# Only the command has a pid file. Its parent would not tell it, since gVisor gives its daemons the same one.
 _KILL_GROUP = f"""{_MARKED}
 for pid in $(marked "$1"); do
-    read -r _ parent < <(grep ^PPid: "/proc/$pid/status")
-    if grep -q ^containerd-shim "/proc/$parent/comm"; then leaders="$leaders -$pid $pid"; fi
+    if grep -rqsx --include='*.pid' "$pid" /run/docker/containerd /run/containerd; then
+        kill -KILL -- "-$pid" "$pid"
+    fi
 done
-kill -KILL -- $leaders
 """
 _KILL_ALL = f"""{_MARKED}
 for round in 1 2 3; do for pid in $(marked "$1"); do kill -KILL -- "-$pid" "$pid"; done; done
@@ -126,10 +130,10 @@ class ContainerService(Service):
             await self._copy(f'{outside} | "$@"', inside, staged, destination)
 
     async def download(self, source: str, destination: AnyPath, *, exclude: Iterable[str] = ()) -> None:
-        test = await self.run([BUSYBOX, "test", "-d", self._absolute(source)], cwd="/", user="0")
+        mode = int((await self._on_file('"$0" stat -Lc %f "$1"', source, user="0")).stdout, 16)
         async with self._staging() as staged:
-            if test.exit_code:
-                await self._copy('"$@" >"$0"', _READ, staged, source)
+            if not stat.S_ISDIR(mode):
+                await self._copy(f'"$@" >"$0" && chmod {mode & 0o777:o} "$0"', _READ, staged, source)
             else:
                 script = 'mkdir "$0" && "$@" | tar --extract --no-same-owner --directory "$0"'
                 await self._copy(script, '"$0" tar -cC "$1" .', staged, source)

@@ -4,11 +4,12 @@ import asyncio
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from space import AsyncSandbox, OperationFailed, Result
+from space import AsyncSandbox, OperationFailed, Result, WaitTimedOut
 from space.integrations.environments.container_service import ContainerService
 from space.integrations.environments.docker_images import docker_name
 from space.integrations.environments.images import Image, digest_of
@@ -24,6 +25,8 @@ _COPIES = "/srv/space/copies"
 _COMPOSE = ["docker", "compose", f"--file={_FILE}", "--ansi=never"]
 _FIRST_PORT = 20_000
 _CHECK_EVERY_S = 0.5
+_CHECK_DURING_UP_S = 10
+_NO_EXEC = "gVisor is too old"
 _SHOWN_CHARS = 2000
 
 Ports = dict[str, dict[int, int]]
@@ -43,12 +46,17 @@ async def bring_up(
     timeout_s = COMPOSE_START_TIMEOUT_S + sum(check.longest_s for check in checks)
     deadline = time.monotonic() + timeout_s
     # Not `--wait`, which fails if a service has finished.
-    up = await sandbox.run([*_COMPOSE, "up", "--detach", "--pull=never"], user="root", timeout=timeout_s)
+    up = await sandbox.spawn([*_COMPOSE, "up", "--detach", "--pull=never"], user="root", timeout=timeout_s)
     while True:
+        result = None
+        with suppress(WaitTimedOut):  # It waits for health checks, even for those that cannot run.
+            result = await up.wait(_CHECK_DURING_UP_S)
         states = await _states(project, sandbox)
         for name, state in states.items():
             await _require_not_failed(sandbox, project.services[name], state)
-        _check(up, "docker compose up")
+        if result is None:
+            continue
+        _check(result, "docker compose up")
         starting = [name for name, state in states.items() if _is_starting(state)]
         if not starting:
             break
@@ -153,9 +161,12 @@ async def _require_not_failed(sandbox: AsyncSandbox, spec: ServiceSpec, state: d
         log = await sandbox.run(["docker", "logs", "--tail=20", _container(spec)], user="root")
         said = _end_of(log.stdout + log.stderr)
         raise OperationFailed(f"the service {spec.name} exited with code {code}: {said}")
+    last = (health.get("Log") or [{}])[-1]
+    said = _end_of(str(last.get("Output")))
+    if _NO_EXEC in said:
+        raise OperationFailed(f"cannot check the health of the service {spec.name}: {said}")
     if state.get("Running") and health.get("Status") == "unhealthy":
-        last = (health.get("Log") or [{}])[-1]
-        how = f"its check exited with code {last.get('ExitCode')}: {_end_of(str(last.get('Output')))}"
+        how = f"its check exited with code {last.get('ExitCode')}: {said}"
         raise OperationFailed(f"the service {spec.name} is unhealthy: {how}")
 
 

@@ -25,6 +25,7 @@ from space.model.limits import MAX_DISK_MIB, MIB, MIN_MEMORY_MIB
 DEFAULT_VCPU = 2
 DEFAULT_MEMORY_MIB = 2048
 DOCKER_MEMORY_MIB = 512
+_DOCKER_DISK_MIB = 2048
 _DOCKER_SPARE_DISK_MIB = 20_480
 _IDLE_TIMEOUT = "6h"  # The default, but naming it makes any use wake the sandbox.
 
@@ -140,12 +141,13 @@ def docker_size_of(project: Project, options: Options, images_mib: int) -> Sandb
         vcpu = max(vcpu, DEFAULT_VCPU)
     if not all(each.memory_bytes for each in services):
         memory_mib += DEFAULT_MEMORY_MIB
+    # An image is on the disk twice: in the template, and in Docker.
+    disk_mib = (options.disk_mib or _DOCKER_SPARE_DISK_MIB) + _DOCKER_DISK_MIB + 2 * images_mib
     return {
         "runtime": options.runtime,
         "vcpu": options.vcpu or vcpu,
         "memory_mib": options.memory_mib or memory_mib + DOCKER_MEMORY_MIB,
-        # An image is on the disk twice: in the template, and in Docker.
-        "disk_mib": min((options.disk_mib or _DOCKER_SPARE_DISK_MIB) + 2 * images_mib, MAX_DISK_MIB),
+        "disk_mib": min(disk_mib, MAX_DISK_MIB),
     }
 
 

@@ -37,6 +37,6 @@ async def started(environment, force_build=False):
 
 
 async def output_of(environment, command, **options):
-    result = await environment.service_exec(command, **options)
+    result = await environment.service_exec(command, timeout_sec=120, **options)
     assert result.return_code == 0, result
     return result.stdout

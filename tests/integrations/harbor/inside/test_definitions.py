@@ -105,14 +105,18 @@ async def test_a_build_goes_on_when_the_trial_that_began_it_gives_up(tmp_path, c
     first, second = environment_in(tmp_path, files), environment_in(tmp_path, files)
     starts = [asyncio.ensure_future(each.start(False)) for each in (first, second)]
     try:
-        while not (building := client.list(state="running")):  # noqa: ASYNC110
+        while not (building := client.list(state="running")):
+            assert not starts[1].done(), starts[1].exception()
             await asyncio.sleep(0.2)
         starts[0].cancel()
         await asyncio.wait(starts[:1])
         client.connect(building[0].id).files.write("/go", "")
-        await starts[1]
-        assert await second.is_file("/go")
+        await asyncio.wait_for(starts[1], 120)
+        await output_of(second, "test -f /go")
     finally:
+        for start in starts:
+            start.cancel()
+        await asyncio.wait(starts)
         await second.stop(delete=True)
 
 

@@ -103,8 +103,7 @@ async def test_uploads_keep_modes_and_leave_the_targets_own(environment, tmp_pat
         await environment.upload_file(script, target)
     ran = "/new/name; '/new/dir/run it'; '/new/run it'; '/logs/artifacts/run it'; stat -c %a /logs/artifacts"
     assert await output_of(environment, ran) == "ran\n" * 4 + "777\n"
-    assert await environment.is_dir("/logs/artifacts/empty")
-    assert not await environment.is_file("/logs/artifacts/empty")
+    await output_of(environment, "test -d /logs/artifacts/empty")
 
 
 async def test_downloads_merge_and_bring_no_link_to_the_users_files(environment, tmp_path):

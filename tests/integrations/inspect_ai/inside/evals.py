@@ -24,7 +24,7 @@ def shell():
             script: What to run.
             service: Where to run it.
         """
-        result = await sandbox(service or None).exec(["sh", "-c", script], timeout=300)
+        result = await sandbox(service or None).exec(["sh", "-c", script], timeout=120)
         return result.stdout + result.stderr
 
     return execute
@@ -90,6 +90,6 @@ async def started(config):
 
 
 async def eventually(environment, script):
-    with anyio.fail_after(300):
+    with anyio.fail_after(120):
         while not (await environment.exec(["sh", "-c", script])).success:  # noqa: ASYNC110
             await anyio.sleep(0.2)

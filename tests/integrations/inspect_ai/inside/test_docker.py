@@ -13,7 +13,7 @@ from space import Client
 SIZE = "x-space: {vcpu: 2, memory_mib: 2048}"
 WEB = """
 FROM greeter
-HEALTHCHECK --interval=1s --retries=300 \\
+HEALTHCHECK --start-period=3m \\
     CMD ["wget", "-qO-", "127.0.0.1:8000/flag"]
 """
 SEVERAL = f"""
@@ -96,7 +96,7 @@ async def test_files_are_copied_in_and_out(services, tmp_path):
     files = [path for path in (tmp_path / "out").rglob("*") if not path.is_dir()]
     found = {str(path.relative_to(tmp_path)): path.stat().st_mode & 0o777 for path in files}
     assert found == {"out/tree/deep/kept": 0o751, "out/alone/file": 0o751}
-    assert (tmp_path / "one").read_text() == "kept"
+    assert ((tmp_path / "one").read_text(), (tmp_path / "one").stat().st_mode & 0o777) == ("kept", 0o751)
     with pytest.raises(FileNotFoundError):
         await service.download("/missing", tmp_path / "missing")
 

@@ -14,7 +14,7 @@ from space import Client, policy
 
 DOCKERFILE = """
 FROM tools
-RUN cat /proc/sys/kernel/random/uuid >/built
+RUN head -c 16 /dev/urandom | md5sum >/built
 WORKDIR /work
 COPY data .
 ENV WHO=image
@@ -211,10 +211,11 @@ async def test_a_connection_has_the_ports_and_ends_with_the_sandbox():
 async def test_a_start_that_is_cancelled_leaves_nothing_even_before_the_runs_end(no_new_sandboxes):
     keys = {"image": "tools", "healthcheck": {"test": "exit 1", "interval": "1h"}}
     provider, before = registry_find_sandboxenv("space"), len(live_sandboxes())
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(provider.sample_init, "test", ComposeConfig(services={"default": keys}), {})
-        while len(live_sandboxes()) == before:  # noqa: ASYNC110
-            await anyio.sleep(0.01)
-        tasks.cancel_scope.cancel()
-    while len(live_sandboxes()) > before:  # noqa: ASYNC110
-        await anyio.sleep(0.2)
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(provider.sample_init, "test", ComposeConfig(services={"default": keys}), {})
+            while len(live_sandboxes()) == before:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
+        while len(live_sandboxes()) > before:  # noqa: ASYNC110
+            await anyio.sleep(0.2)

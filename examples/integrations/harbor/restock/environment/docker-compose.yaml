@@ -7,5 +7,4 @@ services:
     build: ./warehouse
     healthcheck:
       test: ["CMD", "test", "-e", "/tmp/orders.txt"]
-      interval: 3s
-      retries: 100
+      start_period: 4m
