@@ -110,7 +110,7 @@ def test_a_volume_keeps_whatever_its_filesystem_holds(server, create, volume, ru
         with create(volumes={"/data": mount}) as again:
             assert again.run(["python3", "-c", LIST]).check().stdout == before
             again.run(["python3", "-c", "import os; os.open('/data/pipe', os.O_NONBLOCK)"]).check()
-    if runtime != "gvisor":
+    if runtime != "gvisor" and "gvisor" not in server.runtimes().unavailable:
         with pytest.raises(FailedPrecondition, match="this runtime cannot hold volume data"):
             server.client.create(runtime="gvisor", volumes={"/data": f"{volume}:ro"})
 
