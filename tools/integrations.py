@@ -21,8 +21,9 @@ _TOOLS = ["editables", "hatchling", "mypy", "pytest", "pytest-timeout"]
 @dataclass(frozen=True)
 class Integration:
     name: str
-    """That of its module in `space.integrations`, and of its folder in `tests/integrations`."""
-    extra: str
+    """That of its folder in `tests/integrations`, and of its module in `space.integrations` if it has one."""
+    extra: str | None
+    """None for an older release of a framework than its extra installs."""
     python: str = "3.11"
 
     @property
@@ -46,13 +47,15 @@ class Integration:
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         client = [each for each in project["dependencies"] if Requirement(each).name in _CLIENT]
         for_tests = [line.partition("#")[0].strip() for line in self.wanted.read_text().splitlines()]
-        return [*client, *project["optional-dependencies"][self.extra], *_TOOLS, *filter(None, for_tests)]
+        framework = project["optional-dependencies"][self.extra] if self.extra else []
+        return [*client, *framework, *_TOOLS, *filter(None, for_tests)]
 
 
 INTEGRATIONS = {
     each.name: each
     for each in (
         Integration("deepagents", extra="deepagents"),
+        Integration("deepagents_0_6", extra=None),
         Integration("deepagents_code", extra="deepagents", python="3.14"),
         Integration("harbor", extra="harbor", python="3.12"),
         Integration("inspect_ai", extra="inspect"),

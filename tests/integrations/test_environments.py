@@ -11,18 +11,15 @@ from tests.harness import frameworks
 from tools import ROOT, locks
 from tools.integrations import INTEGRATIONS
 
-every_integration = pytest.mark.parametrize(
-    "integration", [pytest.param(each, id=each.name) for each in INTEGRATIONS.values() if each.sources()]
-)
-
 
 def test_every_extra_is_an_integrations():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert extras.keys() == {each.extra for each in INTEGRATIONS.values()}
+    assert extras.keys() == {each.extra for each in INTEGRATIONS.values() if each.extra}
 
 
-@every_integration
-def test_the_lock_has_what_is_wanted(integration):
+@pytest.mark.parametrize("name", INTEGRATIONS)
+def test_the_lock_has_what_is_wanted(name):
+    integration = INTEGRATIONS[name]
     locked = locks.versions(integration.lock)
     for wanted in map(Requirement, integration.requirements()):
         version = locked.get(canonicalize_name(wanted.name))
@@ -32,8 +29,9 @@ def test_the_lock_has_what_is_wanted(integration):
 
 @pytest.mark.integrations
 @pytest.mark.exhaustive
-@every_integration
-def test_types(integration):
+@pytest.mark.parametrize("name", [name for name, each in INTEGRATIONS.items() if each.extra])
+def test_types(name):
+    integration = INTEGRATIONS[name]
     prefix = frameworks.installed(integration)
     argv = [prefix / "bin/mypy", "--strict", "--cache-dir", prefix / "mypy", *integration.sources()]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, check=False)

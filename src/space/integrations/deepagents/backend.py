@@ -3,13 +3,19 @@
 import asyncio
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+import deepagents
 from deepagents.backends.protocol import ExecuteResponse, SandboxBackendProtocol
 
 from space import InvalidRequest, Process, Result, Sandbox, SpaceError
-from space.integrations.deepagents.files import SandboxFiles
 from space.model.limits import MIB
 from space.tasks import in_background
+
+if TYPE_CHECKING or not deepagents.__version__.startswith("0.6."):
+    from space.integrations.deepagents.files_0_7 import SandboxFiles
+else:
+    from space.integrations.deepagents.files_0_6 import SandboxFiles
 
 _KEPT_BYTES = MIB
 """Of each end of a command's output."""

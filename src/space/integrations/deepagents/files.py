@@ -1,22 +1,19 @@
-"""deepagents' file tools, through Space's own, so that the image needs no Python."""
+"""deepagents' file tools, through Space's own, so that the image needs no Python.
+
+This is what deepagents 0.6 and 0.7 agree on. `files_0_6` and `files_0_7` have the rest.
+"""
 
 import base64
 import posixpath
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
 from deepagents.backends import protocol
-from deepagents.backends.sandbox import MAX_BINARY_BYTES, MAX_OUTPUT_BYTES, TRUNCATION_MSG
-from deepagents.backends.utils import (
-    EMPTY_OLD_STRING_ERROR,
-    InvalidGlobPatternError,
-    # It has no public name. The read_file tool takes what it calls media for base64, whatever a backend says.
-    _get_backend_read_file_type,
-    compile_grep_include_glob,
-    normalize_read_bounds,
-)
+from deepagents.backends.sandbox import MAX_BINARY_BYTES, MAX_OUTPUT_BYTES
 
 from space import FileInfo, InvalidRequest, SpaceError
+from space.client.file_results import FileLines
 from space.client.files import Files
 from space.guest.file_limits import MAX_LINES, MAX_RESULTS
 
@@ -35,7 +32,7 @@ _EDIT_CONFLICTS = {
 }
 
 
-class _Refused(Exception):
+class Refused(Exception):
     """The call failed because of its arguments or the file, so the model should hear of it."""
 
     def __init__(self, message: str, reason: str = "") -> None:
@@ -52,48 +49,48 @@ class _Refused(Exception):
         return f"Path '{path}': {self}"
 
 
-def _call(work: Callable[[], T]) -> T:
+def call(work: Callable[[], T]) -> T:
     """Any other error, such as a sandbox that is gone, ends the agent's run."""
     try:
         return work()
     except UnicodeEncodeError as error:
-        raise _Refused("the text is not valid Unicode") from error
+        raise Refused("the text is not valid Unicode") from error
     except SpaceError as error:
         reason = error.details.get("reason", "")
         is_errno = reason.startswith("E") and reason.isupper()
         if is_errno or reason in _EDIT_CONFLICTS or isinstance(error, InvalidRequest):
-            raise _Refused(error.message, reason) from error
+            raise Refused(error.message, reason) from error
         raise
 
 
-class SandboxFiles(protocol.BackendProtocol):
+class CommonFiles(protocol.BackendProtocol):
     def __init__(self, files: Files, cwd: str | None) -> None:
         self._files = files
         self._cwd = cwd
 
     def ls(self, path: str) -> protocol.LsResult:
         try:
-            entries = _call(lambda: self._files.list(self._located(path)))
-        except _Refused as refusal:
+            entries = call(lambda: self._files.list(self._located(path)))
+        except Refused as refusal:
             return protocol.LsResult(error=refusal.about(path))
-        return protocol.LsResult(entries=[_file_info(each) for each in entries])
+        return protocol.LsResult(entries=[file_info(each) for each in entries])
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
         try:
-            if _get_backend_read_file_type(file_path) == "text":
+            if self._may_be_text(file_path):
                 try:
-                    return self._read_lines(file_path, *normalize_read_bounds(offset, limit))
-                except _Refused as refusal:
+                    return self._read_text(file_path, offset, limit)
+                except Refused as refusal:
                     if refusal.reason != "binary":
                         raise
             return self._read_binary(file_path)
-        except _Refused as refusal:
+        except Refused as refusal:
             return protocol.ReadResult(error=refusal.about(file_path))
 
     def write(self, file_path: str, content: str) -> protocol.WriteResult:
         try:
-            _call(lambda: self._files.write(self._located(file_path), content))
-        except _Refused as refusal:
+            call(lambda: self._files.write(self._located(file_path), content))
+        except Refused as refusal:
             return protocol.WriteResult(error=refusal.about(file_path))
         return protocol.WriteResult(path=file_path)
 
@@ -101,64 +98,16 @@ class SandboxFiles(protocol.BackendProtocol):
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> protocol.EditResult:
         if not old_string:
-            return protocol.EditResult(error=EMPTY_OLD_STRING_ERROR)
+            return protocol.EditResult(error="old_string cannot be empty")
         path = self._located(file_path)
         try:
-            edited = _call(lambda: self._files.edit(path, old_string, new_string, replace_all=replace_all))
-        except _Refused as refusal:
+            edited = call(lambda: self._files.edit(path, old_string, new_string, replace_all=replace_all))
+        except Refused as refusal:
             conflict = _EDIT_CONFLICTS.get(refusal.reason)
             return protocol.EditResult(
                 error=f"{conflict}: {refusal}" if conflict else refusal.about(file_path)
             )
         return protocol.EditResult(path=file_path, occurrences=edited.replacements)
-
-    def delete(self, file_path: str) -> protocol.DeleteResult:
-        try:
-            _call(lambda: self._files.remove(self._located(file_path), recursive=True))
-        except _Refused as refusal:
-            return protocol.DeleteResult(error=refusal.about(file_path))
-        return protocol.DeleteResult(path=file_path)
-
-    def grep(
-        self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
-    ) -> protocol.GrepResult:
-        top = self._located(path or ".")
-        limit = MAX_RESULTS if max_count is None else min(max(max_count, 1), MAX_RESULTS)
-        try:
-            found = _call(
-                lambda: self._files.grep(
-                    pattern, top, literal=True, glob=glob or (), exclude=".git/", limit=limit
-                )
-            )
-        except _Refused as refusal:
-            return protocol.GrepResult(error=refusal.about(top))
-        lines = found.matches[:max_count]
-        return protocol.GrepResult(
-            error=_as_text(" ".join(["The search is incomplete.", *found.notes])) if found.skipped else None,
-            matches=[
-                {"path": _as_text(each.path), "line": each.line_number, "text": each.text} for each in lines
-            ],
-            truncated=found.truncated or len(lines) < len(found.matches),
-        )
-
-    def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
-        # deepagents looks for a bare name at any depth, also in hidden directories. Its `/` is `path`.
-        top, is_bare = self._located(path or "/"), "/" not in pattern
-        wanted = f"**/{pattern}" if is_bare else pattern.lstrip("/")
-        try:
-            is_match = compile_grep_include_glob(pattern)
-            found = _call(
-                lambda: self._files.glob(wanted, top, hidden=is_bare, files_only=True, limit=MAX_RESULTS)
-            )
-        except InvalidGlobPatternError as error:
-            return protocol.GlobResult(error=str(error))
-        except _Refused as refusal:
-            return protocol.GlobResult(error=refusal.about(top))
-        return protocol.GlobResult(
-            matches=[_file_info(each) for each in found.entries if not is_bare or is_match(each.name)],
-            truncated=found.truncated or bool(found.skipped_count),
-            truncation_reason="budget" if found.truncated else "unreadable" if found.skipped_count else None,
-        )
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
         return [self._upload(path, content) for path, content in files]
@@ -170,8 +119,8 @@ class SandboxFiles(protocol.BackendProtocol):
         if not posixpath.isabs(path):
             return protocol.FileUploadResponse(path, error=protocol.INVALID_PATH)
         try:
-            _call(lambda: self._files.write(path, content))
-        except _Refused as refusal:
+            call(lambda: self._files.write(path, content))
+        except Refused as refusal:
             return protocol.FileUploadResponse(path, error=refusal.code)
         return protocol.FileUploadResponse(path)
 
@@ -179,29 +128,27 @@ class SandboxFiles(protocol.BackendProtocol):
         if not posixpath.isabs(path):
             return protocol.FileDownloadResponse(path, error=protocol.INVALID_PATH)
         try:
-            return protocol.FileDownloadResponse(path, _call(lambda: self._files.read(path)))
-        except _Refused as refusal:
+            return protocol.FileDownloadResponse(path, call(lambda: self._files.read(path)))
+        except Refused as refusal:
             return protocol.FileDownloadResponse(path, error=refusal.code)
 
-    def _read_lines(self, file_path: str, offset: int, limit: int) -> protocol.ReadResult:
+    @abstractmethod
+    def _may_be_text(self, file_path: str) -> bool:
+        """The read_file tool takes what it calls media for base64, whatever a backend says."""
+
+    @abstractmethod
+    def _read_text(self, file_path: str, offset: int, limit: int) -> protocol.ReadResult: ...
+
+    def _read_lines(self, file_path: str, offset: int, limit: int) -> FileLines:
+        """Reads a line even if none is wanted, so that a bad path is still an error."""
         path, count = self._located(file_path), min(max(limit, 1), MAX_LINES)
-        read = _call(lambda: self._files.read_lines(path, offset + 1, count, max_bytes=MAX_OUTPUT_BYTES))
-        if not limit or read.total_lines == 0:
-            empty = protocol.FileData(content="", encoding="utf-8")
-            return protocol.ReadResult(file_data=empty, no_lines_requested=read.total_lines != 0)
-        if not read.lines:
-            raise _Refused(f"line offset {offset} exceeds the file's length ({read.total_lines} lines)")
-        end_line = offset + len(read.lines)
-        return protocol.ReadResult(
-            file_data={"content": read.text + TRUNCATION_MSG * read.is_cut, "encoding": "utf-8"},
-            total_lines=read.total_lines,
-            start_line=offset + 1,
-            end_line=end_line,
-            next_offset=end_line if read.next_line else None,
-        )
+        read = call(lambda: self._files.read_lines(path, offset + 1, count, max_bytes=MAX_OUTPUT_BYTES))
+        if limit and read.total_lines != 0 and not read.lines:
+            raise Refused(f"line offset {offset} exceeds the file's length ({read.total_lines} lines)")
+        return read
 
     def _read_binary(self, file_path: str) -> protocol.ReadResult:
-        content = _call(lambda: self._files.read(self._located(file_path), length=MAX_BINARY_BYTES + 1))
+        content = call(lambda: self._files.read(self._located(file_path), length=MAX_BINARY_BYTES + 1))
         if len(content) > MAX_BINARY_BYTES:
             problem = f"Binary file exceeds maximum preview size of {MAX_BINARY_BYTES} bytes"
             return protocol.ReadResult(error=f"File '{file_path}': {problem}")
@@ -209,18 +156,41 @@ class SandboxFiles(protocol.BackendProtocol):
             file_data={"content": base64.b64encode(content).decode(), "encoding": "base64"}
         )
 
+    def _grep(
+        self, pattern: str, path: str | None, glob: str | None, max_count: int | None
+    ) -> tuple[protocol.GrepResult, bool]:
+        """Also returns whether the search stopped early."""
+        top = self._located(path or ".")
+        limit = MAX_RESULTS if max_count is None else min(max(max_count, 1), MAX_RESULTS)
+        try:
+            found = call(
+                lambda: self._files.grep(
+                    pattern, top, literal=True, glob=glob or (), exclude=".git/", limit=limit
+                )
+            )
+        except Refused as refusal:
+            return protocol.GrepResult(error=refusal.about(top)), False
+        lines = found.matches[:max_count]
+        result = protocol.GrepResult(
+            error=as_text(" ".join(["The search is incomplete.", *found.notes])) if found.skipped else None,
+            matches=[
+                {"path": as_text(each.path), "line": each.line_number, "text": each.text} for each in lines
+            ],
+        )
+        return result, found.truncated or len(lines) < len(found.matches)
+
     def _located(self, path: str) -> str:
         """An empty path stays so and is refused, or a delete would take it for the working directory."""
         return posixpath.join(self._cwd, path) if self._cwd and path else path
 
 
-def _file_info(entry: FileInfo) -> protocol.FileInfo:
-    info = protocol.FileInfo(path=_as_text(entry.path), is_dir=entry.is_directory, size=entry.size_bytes)
+def file_info(entry: FileInfo) -> protocol.FileInfo:
+    info = protocol.FileInfo(path=as_text(entry.path), is_dir=entry.is_directory, size=entry.size_bytes)
     if entry.modified_at:
         info["modified_at"] = entry.modified_at.isoformat()
     return info
 
 
-def _as_text(path: str) -> str:
+def as_text(path: str) -> str:
     """A name that is not UTF-8 has surrogates, which no request to a model can hold."""
     return path.encode(errors="replace").decode()
