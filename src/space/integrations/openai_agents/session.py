@@ -15,7 +15,6 @@ from agents.sandbox.errors import (
     ExecTimeoutError,
     ExecTransportError,
     ExposedPortUnavailableError,
-    SandboxError,
     WorkspaceArchiveReadError,
     WorkspaceArchiveWriteError,
     WorkspaceReadNotFoundError,
@@ -142,11 +141,12 @@ class SpaceSandboxSession(BaseSandboxSession):
             return
         try:
             await super()._persist_snapshot()
-        except SandboxError as error:
+        except Exception as error:  # The caller's own snapshot store may raise anything.
             if self.state.options.on_exit == "delete":
                 raise
             # The tar is only a fallback here, and after an error the runner would return no state at all.
-            logger.warning("the workspace's portable snapshot was not updated: %s %s", error, error.context)
+            context = getattr(error, "context", "")
+            logger.warning("the workspace's portable snapshot was not updated: %s %s", error, context)
         if self.state.options.on_exit == "checkpoint":
             self.state.checkpoint_id = (await self._sandbox.checkpoint(f"agents-{uuid.uuid4().hex}")).id
         self._is_disposable = False

@@ -21,7 +21,9 @@ from space import AsyncSandbox, SpaceError
 
 MAX_ARCHIVE_BYTES = 16 * 1024**3
 MAX_ARCHIVE_ENTRIES = 1_000_000
-_MAX_READ_BYTES = 1024**2
+MAX_NAME_CHARS = 256 * 1024**2
+"""Of all entries together, which stay in memory."""
+_MAX_HEADER_BYTES = 32 * 1024
 _TOO_LARGE = f"the workspace has over {MAX_ARCHIVE_BYTES // 1024**3} GiB or {MAX_ARCHIVE_ENTRIES:,} entries"
 # GNU tar exits with 1 if a file changed as it was read. BusyBox's does for any error.
 _PACK = "tar -cf - {excludes} . || {{ [ $? = 1 ] && tar --version 2>&1 | grep -q GNU; }}"
@@ -64,21 +66,28 @@ async def pack(sandbox: AsyncSandbox, root: Path, skipped: Iterable[Path]) -> io
             if result.exit_code or result.truncated:
                 raise ValueError(f"tar failed: {complaint.decode(errors='replace')!r}")
             return await asyncio.to_thread(portable, raw)
-    except (SpaceError, ValueError, tarfile.TarError) as error:
+    except (SpaceError, OSError, ValueError, tarfile.TarError) as error:
         raise WorkspaceArchiveReadError(path=root, context={"reason": str(error)}, cause=error) from error
 
 
 def portable(raw: IO[bytes]) -> io.IOBase:
     """Rewrites a guest's tar as the SDK accepts one: hard links become copies, and pipes and devices go."""
     raw.seek(0)
-    result, total_bytes = tempfile.TemporaryFile(), 0  # noqa: SIM115
+    reader, total_bytes, name_chars = _LimitedReads(raw), 0, 0
+    result = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with (
-            tarfile.open(fileobj=cast(IO[bytes], _SmallReads(raw)), mode="r:") as source,
+            tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:") as source,
             tarfile.open(fileobj=result, mode="w") as target,
         ):
             files: dict[str, tarfile.TarInfo] = {}
             for count, member in enumerate(source, 1):
+                if source.pax_headers or member.issparse():  # Either can take far more memory than bytes.
+                    raise ValueError("the tar has a global header or a sparse entry")
+                member.pax_headers = {}
+                name_chars += sum(map(len, (member.name, member.linkname, member.uname, member.gname)))
+                if name_chars > MAX_NAME_CHARS:
+                    raise ValueError(f"the workspace's names have over {MAX_NAME_CHARS:,} characters")
                 if member.isreg():
                     files[member.name] = member
                 content = files.get(member.linkname if member.islnk() else member.name)
@@ -90,8 +99,9 @@ def portable(raw: IO[bytes]) -> io.IOBase:
                 elif content:
                     plain = copy.copy(member)
                     plain.type, plain.linkname, plain.size = tarfile.REGTYPE, "", content.size
-                    plain.pax_headers = {}
+                    reader.room_bytes = content.size
                     target.addfile(plain, source.extractfile(content))
+                reader.room_bytes = _MAX_HEADER_BYTES
     except BaseException:
         result.close()
         raise
@@ -131,14 +141,16 @@ async def _default_owner(sandbox: AsyncSandbox) -> str:
     return (await sandbox.run(["sh", "-c", 'printf %s:%s "$(id -u)" "$(id -g)"'])).check().stdout
 
 
-class _SmallReads:
-    """tarfile reads a long name or an extended header whole, and the guest chooses its size."""
+class _LimitedReads:
+    """tarfile reads all of an entry's headers into memory, and the guest chooses their number and size."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+        self.room_bytes = _MAX_HEADER_BYTES
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_READ_BYTES:
-            raise ValueError(f"the tar has a header of over {_MAX_READ_BYTES} bytes")
+        if not 0 <= size <= self.room_bytes:
+            raise ValueError(f"the tar has a header of over {_MAX_HEADER_BYTES} bytes")
+        self.room_bytes -= size
         return self._file.read(size)

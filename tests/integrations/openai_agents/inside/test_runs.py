@@ -9,6 +9,7 @@ import pytest
 from agents import MaxTurnsExceeded, RunConfig, Runner, RunState, function_tool
 from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig
 from agents.sandbox.entries import File
+from agents.sandbox.snapshot import LocalSnapshot
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall
 
@@ -146,4 +147,29 @@ async def test_a_workspace_that_is_too_large_for_a_tar_is_still_suspended(
     state = client.deserialize_session_state(result.to_state().to_json()["sandbox"]["session_state"])
     assert state.sandbox_id
     assert "the workspace has over" in caplog.text
+    await client.discard(state)
+
+
+async def test_a_snapshot_store_that_fails_costs_no_sandbox(client, options, monkeypatch, caplog):
+    async def persist(*_, **__):
+        raise OSError("no space left on device")
+
+    monkeypatch.setattr(LocalSnapshot, "persist", persist)
+    agent = SandboxAgent(name="coder", model=ScriptedModel([[assistant_message("done")]]))
+    result = await Runner.run(agent, "", run_config=config(client, options=options(on_exit="suspend")))
+    state = client.deserialize_session_state(result.to_state().to_json()["sandbox"]["session_state"])
+    assert state.sandbox_id
+    assert "no space left" in caplog.text
+    await client.discard(state)
+
+
+async def test_a_streamed_run_that_raises_has_a_state_for_its_sandbox(client, options, space, label):
+    agent = SandboxAgent(name="coder", model=ScriptedModel([shell("1", "true")]))
+    run_config = config(client, options=options(on_exit="suspend"))
+    result = Runner.run_streamed(agent, "", max_turns=1, run_config=run_config)
+    with pytest.raises(MaxTurnsExceeded):
+        async for _ in result.stream_events():
+            pass
+    state = client.deserialize_session_state(result.to_state().to_json()["sandbox"]["session_state"])
+    assert [(each.id, each.state) for each in space.list(metadata=label)] == [(state.sandbox_id, "suspended")]
     await client.discard(state)

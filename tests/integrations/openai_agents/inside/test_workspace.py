@@ -9,9 +9,9 @@ from agents.sandbox import errors
 from space.integrations.openai_agents import workspace
 
 
-def tar_of(*members):
+def tar_of(*members, format=tarfile.GNU_FORMAT, **options):  # noqa: A002
     archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+    with tarfile.open(fileobj=archive, mode="w", format=format, **options) as tar:
         for name, fields in members:
             member = tarfile.TarInfo(name)
             for field, value in fields.items():
@@ -33,6 +33,20 @@ def test_hard_links_count_towards_the_size_limit(monkeypatch):
 def test_a_huge_header_is_not_read():
     with pytest.raises(ValueError, match="a header of over"):
         workspace.portable(tar_of(("x" * 2**21, {})))
+
+
+def test_headers_cannot_add_up_in_memory(monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_NAME_CHARS", 10_000)
+    members = [(letter * 4000, {"size": 100_001}) for letter in "abc"]
+    with workspace.portable(tar_of(*members[:2])) as fitting, tarfile.open(fileobj=fitting) as tar:
+        assert [(each.name, {"size": each.size}) for each in tar] == members[:2]
+    with pytest.raises(ValueError, match="names have over"):
+        workspace.portable(tar_of(*members))
+    with pytest.raises(ValueError, match="global header"):
+        workspace.portable(tar_of(("a", {}), format=tarfile.PAX_FORMAT, pax_headers={"key": "value"}))
+    one_long_name = tar_of(("x" * 400, {})).read(1024)
+    with pytest.raises(ValueError, match="a header of over"):
+        workspace.portable(io.BytesIO(one_long_name * 1000))
 
 
 @pytest.mark.anyio
