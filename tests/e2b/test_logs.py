@@ -1,10 +1,15 @@
 """The log that E2B's command line reads, over plain HTTP."""
 
+import asyncio
 import json
 import random
 from datetime import datetime
+from types import SimpleNamespace
 
+from space.api.e2b.management import logs
 from space.api.e2b.management.logs import LogLine, page_of
+from space.model.errors import NotFound
+from space.rpc.agent.history import OutputPiece
 from tests.harness.e2b_box import Box
 from tests.harness.waiting import eventually
 
@@ -44,3 +49,15 @@ def test_the_log_has_commands_as_text_and_needs_a_member(server):
 
     reader = server.http.post("/v1/api-keys", json={"name": "log-reader", "role": "read-only"}).json()
     assert server.http_with(reader["key"]).get(path).status_code == 403
+
+
+def test_a_command_that_the_history_has_dropped_costs_no_other_its_output():
+    class Commands:
+        async def get(self, sandbox, process_id, offset, wait_s):
+            if process_id == "dropped":
+                raise NotFound("it ended long ago")
+            return SimpleNamespace(output=[OutputPiece("stdout", 0, b"kept")])
+
+    lines = [LogLine(0, "info", "process", "Process ended", output_of=name) for name in ("dropped", "kept")]
+    asyncio.run(logs._add_output(Commands(), None, lines))
+    assert [line.fields for line in lines] == [{}, {"stdout": "kept"}]

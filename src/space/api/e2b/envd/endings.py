@@ -16,13 +16,14 @@ from space.model.lifecycle import State
 from space.rpc.agent.calls import Disconnected
 
 _ENDED = (State.STOPPED, State.FAILED)
-_RECORDED_WITHIN_S = 2
+_RECORDED_WITHIN_S = 15
+"""A worker reports a crash once it has removed the machine, which takes seconds on a busy host."""
 
 
 async def has_ended(guests: GuestService, sandbox: SandboxRecord, error: SpaceError) -> bool:
     """Whether the sandbox has ended, as `/health` would now report too.
 
-    A crash breaks connections before the database knows of it, so this waits briefly if the error may be one.
+    A crash breaks connections before the database knows of it, so this waits if the error may be one.
     """
     may_be_a_crash = isinstance(error, Disconnected) or (
         is_not_running(error) and "state" not in error.details

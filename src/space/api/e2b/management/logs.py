@@ -1,5 +1,6 @@
 """A sandbox's log, as E2B's command line reads it: its changes of state, and its commands."""
 
+import asyncio
 import json
 import time
 from contextlib import suppress
@@ -31,6 +32,8 @@ router = management_router()
 _MAX_LINES = 1000
 _MAX_COMMAND_CHARS = 4096
 _TAIL_BYTES = 4096
+_OUTPUT_TIMEOUT_S = 30
+"""For a whole page, since a guest can be slow at each of a thousand reads."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -70,7 +73,9 @@ async def get_logs(
     lines += await _event_lines(events, wanted)
     lines = page_of(lines, start, now_ms, min(limit or _MAX_LINES, _MAX_LINES))
     if sandbox:
-        await _add_output(commands, sandbox, lines)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OUTPUT_TIMEOUT_S):
+                await _add_output(commands, sandbox, lines)
     return {"logs": list(map(_as_text, lines)), "logEntries": list(map(_as_entry, lines))}
 
 
@@ -129,9 +134,9 @@ def _lines_of(entry: CommandEntry) -> list[LogLine]:
 
 
 async def _add_output(commands: CommandService, sandbox: SandboxRecord, lines: list[LogLine]) -> None:
-    with suppress(SpaceError):  # The sandbox has changed meanwhile. The lines are still true.
-        for line in lines:
-            if line.output_of:
+    for line in lines:
+        if line.output_of:
+            with suppress(SpaceError):  # The history has dropped it, or the sandbox has changed.
                 pieces = (await commands.get(sandbox, line.output_of, -_TAIL_BYTES, 0)).output
                 for stream in {piece.stream for piece in pieces}:
                     data = b"".join(piece.data for piece in pieces if piece.stream == stream)
