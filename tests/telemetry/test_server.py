@@ -13,6 +13,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from space.host import services
+from tests.harness import host
 from tests.harness.collector import PASSWORD, attributes_of, collecting
 from tests.harness.loopback import free_ports
 from tests.harness.server import installed
@@ -280,8 +281,9 @@ def test_a_silent_collector_holds_up_neither_requests_nor_the_end(own_server, tm
         assert sandbox.run("echo still").stdout == "still\n"
         eventually(collector.is_holding_one.is_set, "an export")
         assert sandbox.run("echo serving").stdout == "serving\n"
+        supervisor = own_server.pid("supervisor")
         with own_server.stopped("supervisor"):  # It would kill those that took too long.
             for service in ("api", "worker", "supervisor"):
                 os.kill(own_server.pid(service), signal.SIGTERM)
             eventually(lambda: not (own_server.pid("api") or own_server.pid("worker")), "them to end")
-        eventually(lambda: not own_server.pid("supervisor"), "the supervisor to end")
+        eventually(lambda: not host.is_alive(supervisor), "the supervisor to end")

@@ -23,6 +23,7 @@ REPOSITORY, TAG = "localhost/space", "test"
 IMAGE = f"{REPOSITORY}:{TAG}"
 PAUSE = "localhost/pause:test"
 
+_REPLACED = f"{REPOSITORY}:replaced"
 _SUITE = "bookworm"
 _SOURCES = ("deploy/Containerfile", "deploy/build-image", "requirements/runtime.txt", "src/space")
 _BLOBS = "io.containerd.content.v1.content/blobs/sha256"
@@ -63,9 +64,11 @@ def _build(target):
     if earlier := tools.cache().entries("containerd"):
         clone(earlier[0], target)
     with _containerd(target) as ctr:
+        if earlier:  # Or a collection could take the layers that the new image is about to reuse.
+            run([*ctr, "images", "tag", IMAGE, _REPLACED])
         for name in (PAUSE, IMAGE):
             _load(name, target, ctr)
-        run([*ctr, "images", "remove", "--sync", "none"])  # Collects the layers that were replaced.
+        run([*ctr, "images", "remove", "--sync", _REPLACED])  # Collects the layers that were replaced.
 
 
 def _base_image():
