@@ -26,8 +26,8 @@ JAVA = "java -XX:TieredStopAtLevel=1 -cp /srv Fetch"
 
 
 @pytest.mark.exhaustive
-def test_a_jdk_from_apt_from_an_archive_and_in_a_template(server):
-    sandbox = server.client.create(network_policy=policy(profiles=["packages"]))
+def test_a_jdk_from_apt_from_an_archive_and_in_a_template(builder):
+    sandbox = builder.client.create(network_policy=policy(profiles=["packages"]))
     sandbox.files.write("/srv/Fetch.java", FETCH)
     install = "apt-get update && apt-get install --yes --no-install-recommends default-jre-headless"
     compile_it = "java -m jdk.compiler/com.sun.tools.javac.Main /srv/Fetch.java"
@@ -40,9 +40,9 @@ def test_a_jdk_from_apt_from_an_archive_and_in_a_template(server):
     script = f"{JAVA}; sudo {JAVA}; sudo su - -c '{JAVA}'"
     assert sandbox.run(script, user="user").stdout == "403\n" * 3
 
-    server.client.templates.save("with-java", sandbox.id)
+    builder.client.templates.save("with-java", sandbox.id)
     try:
-        result = server.client.create("with-java").run(f"env -i {JAVA}; {JAVA}")
+        result = builder.client.create("with-java").run(f"env -i {JAVA}; {JAVA}")
         assert (result.stdout, result.stderr) == ("403\n" * 2, "")
     finally:
-        server.client.templates.delete("with-java")
+        builder.client.templates.delete("with-java")
