@@ -107,7 +107,7 @@ def test_paths_and_durations_may_be_given_as_elsewhere(sandbox):
 
 
 def test_a_misspelt_option_is_refused(sandbox):
-    with pytest.raises(TypeError, match="'timeout_s'; there are cwd, .*stdin, timeout, user"):
+    with pytest.raises(TypeError, match=r"'timeout_s'; there are cwd, .*stdin, timeout, user"):
         sandbox.run("true", timeout_s=1)
 
 
