@@ -13,3 +13,5 @@ rm home/user/.bash_logout
 printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >etc/pip.conf
 # Only for the build: a sandbox's own installs should be as safe as anywhere.
 sed -i '/force-unsafe-io/d' etc/dpkg/dpkg.cfg.d/99mmdebstrap
+# Manual pages are left out, but some packages, such as Java's, fail if they cannot link theirs here.
+for section in 1 2 3 4 5 6 7 8; do mkdir -p "usr/share/man/man$section"; done
