@@ -260,7 +260,7 @@ def read_dockerfile(directory: Path, given: AnyPath | None) -> tuple[Path, str]:
     if not directory.is_dir():
         raise InvalidRequest(f"the context {directory} is not a directory")
     path = _find_dockerfile(directory) if given is None else Path(given)
-    return path, _read(path)
+    return path, read_text(path)
 
 
 def _find_dockerfile(directory: Path) -> Path:
@@ -270,14 +270,15 @@ def _find_dockerfile(directory: Path) -> Path:
     raise InvalidRequest(f"{directory} has no Dockerfile")
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Reads a Dockerfile or a Compose file."""
     try:
         with path.open("rb") as file:
             raw = file.read(MIB + 1)
         if len(raw) > MIB:
-            raise InvalidRequest(f"{path} exceeds 1 MiB")
+            raise InvalidRequest(f"{printable(str(path))} is longer than {MIB} bytes")
         return decode_text(raw)
     except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidRequest(f"cannot read {printable(str(path))}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"line {raw[: error.start].count(10) + 1}: {path} is not UTF-8 text") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from space.installation import decode_text
+from space.client.templates import read_text
 from space.integrations.environments.interpolation import interpolate
 from space.model.env_files import parse_env_file
 from space.model.errors import InvalidRequest
@@ -45,19 +45,6 @@ for _kind, _pattern in {
     "merge": "<<",
 }.items():
     _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_COMPOSE_BYTES + 1)
-        if len(raw) > MAX_COMPOSE_BYTES:
-            raise InvalidRequest(f"{printable(str(path))} is longer than {MAX_COMPOSE_BYTES} bytes")
-        return decode_text(raw)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {printable(str(path))}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{printable(str(path))} is not UTF-8 text") from None
 
 
 def read_variables(path: Path, variables: Mapping[str, str]) -> dict[str, str | None]:

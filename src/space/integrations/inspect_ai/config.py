@@ -9,8 +9,8 @@ from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dock
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from space import InvalidRequest, policy
+from space.client.templates import read_text
 from space.integrations.environments import Options, Project, load_compose, warn_once
-from space.integrations.environments.documents import read_text
 from space.model.template import DEFAULT_TEMPLATE, STOCK_NAMESPACE
 
 _METADATA_PREFIX = "SAMPLE_METADATA_"
