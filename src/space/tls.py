@@ -17,6 +17,7 @@ class ServerCertificate:
         self._files = (certificate_file, key_file)
         self._versions = file_versions(self._files)
         self.context = _load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *self._files)
+        self.context.num_tickets = 0  # As in `space.gateway.certificates`, which says why.
 
     async def watch_files(self) -> None:
         """Polls the files, so that new connections get a renewed certificate."""

@@ -20,6 +20,7 @@ from space.client.address import ServerAddress
 from space.client.blocking_transport import BlockingTransport
 from space.client.httpx_transports import AsyncTransport
 from space.client.options import to_argv
+from space.client.sockets import BlockingSocket
 from space.client.sync.sandbox import require_no_private_files
 from tests.harness.scripted import answer_with, reply
 
@@ -53,12 +54,41 @@ def test_private_files_are_found_under_another_path_to_their_directory(tmp_path,
         require_no_private_files(tmp_path / "other")
 
 
-@pytest.mark.parametrize("kind", [BlockingTransport, AsyncTransport])
-def test_websockets_trust_the_authorities_that_requests_do(kind, tmp_path, monkeypatch):
+@pytest.fixture
+def greeter(tmp_path):
+    """The address and the certificate of a WebSocket server that says hello over TLS."""
     pem = tmp_path / "server.pem"
     options = "-x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", "req", *options.split(), "-keyout", pem, "-out", pem], check=True)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    with serve(lambda peer: peer.send("hello"), "127.0.0.1", 0, ssl=tls, open_timeout=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.socket.getsockname()[1]}", pem
+
+
+def test_a_websocket_reads_no_session_ticket_while_it_writes_its_request(greeter):
+    host, pem = greeter
+    reading, overlapped = threading.Event(), []
+
+    class SlowWriter(ssl.SSLSocket):
+        def recv(self, size):
+            reading.set()
+            return super().recv(size)
+
+        def sendall(self, data):
+            overlapped.append(reading.wait(0.3))
+            super().sendall(data)
+
+    (tls := ssl.create_default_context(cafile=pem)).sslsocket_class = SlowWriter
+    socket = BlockingSocket(f"wss://{host}", "token", may_use_proxy=False, tls=tls)
+    assert asyncio.run(socket.receive()) == "hello"
+    asyncio.run(socket.close())
+    assert not overlapped[0]
+
+
+@pytest.mark.parametrize("kind", [BlockingTransport, AsyncTransport])
+def test_websockets_trust_the_authorities_that_requests_do(kind, greeter, monkeypatch):
+    host, pem = greeter
     for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
         monkeypatch.delenv(name, raising=False)
 
@@ -72,10 +102,7 @@ def test_websockets_trust_the_authorities_that_requests_do(kind, tmp_path, monke
         finally:
             await transport.close()
 
-    with serve(lambda peer: peer.send("hello"), "127.0.0.1", 0, ssl=tls, open_timeout=None) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        host = f"127.0.0.1:{server.socket.getsockname()[1]}"
-        with pytest.raises(ServiceUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
-            asyncio.run(receive(host))
-        monkeypatch.setattr(certifi, "where", lambda: str(pem))
-        assert asyncio.run(receive(host)) == "hello"
+    with pytest.raises(ServiceUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
+        asyncio.run(receive(host))
+    monkeypatch.setattr(certifi, "where", lambda: str(pem))
+    assert asyncio.run(receive(host)) == "hello"

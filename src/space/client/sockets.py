@@ -27,10 +27,12 @@ class BlockingSocket:
     def __init__(self, url: str, token: str, may_use_proxy: bool, tls: "SSLContext | None") -> None:
         from websockets.sync.client import connect
 
+        from space.client.blocking_websocket import Connection
+
         self._stack = ExitStack()
         with _translate_errors():
             self._connection = self._stack.enter_context(
-                connect(url, **_options(url, token, may_use_proxy, tls))
+                connect(url, create_connection=Connection, **_options(url, token, may_use_proxy, tls))
             )
 
     async def send(self, message: str | bytes) -> None:

@@ -42,6 +42,9 @@ class Certificates:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols([protocol])
         context.options |= ssl.OP_NO_RENEGOTIATION
+        # A client that reads in one thread and writes in another can lose its request to a ticket that comes
+        # at once, as ours would: https://github.com/openssl/openssl/issues/7967
+        context.num_tickets = 0
         certificate = self._authority.issue(self._key.public_key(), name, now, LIFETIME)
         load_chain(context, certificate + key_pem(self._key))
         return context
