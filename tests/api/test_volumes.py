@@ -3,6 +3,8 @@
 import pytest
 
 from space import Conflict, InvalidRequest, NotFound
+from space.model.ids import IdKind
+from tests.harness.api import queue_create
 
 MOUNTED = {"/data": "data"}
 
@@ -33,3 +35,19 @@ def test_another_organization_cannot_see_release_or_mount_a_volume(api, organiza
         stranger.volumes.release(volume.id)
     with pytest.raises(InvalidRequest, match="no volume"):
         stranger.create(volumes=MOUNTED)
+
+
+def test_a_release_that_names_a_writer_discards_no_other_sandboxs_changes(organization):
+    def release(**query):
+        return http.post("/v1/volumes/data:release", params=query)
+
+    http = organization.http
+    organization.client.volumes.create("data", size_mib=64)
+    mounts = [{"volume": "data", "mount": "/data"}]
+    writer_id = queue_create(http, name="writer", volume_mounts=mounts).json()["sandbox_id"]
+    assert release(writer_id=IdKind.SANDBOX.new()).status_code == 409
+    assert release(writer_id="").status_code == release(writerId=writer_id).status_code == 400
+    volume = http.get("/v1/volumes/data").json()
+    assert (volume["project"], volume["writer_id"], volume["writer_name"]) == ("default", writer_id, "writer")
+    for _ in range(2):
+        assert release(writer_id=writer_id).json() == volume | {"writer_id": None, "writer_name": None}

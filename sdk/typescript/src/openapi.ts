@@ -3713,8 +3713,20 @@ export interface components {
         Snapshot: {
             /** Id */
             id: string;
+            /**
+             * Project
+             * @description The project's name.
+             */
+            project: string | null;
             /** Sandbox Id */
             sandbox_id: string;
+            /**
+             * Sandbox Name
+             * @description It is forgotten a week after the sandbox is deleted.
+             */
+            sandbox_name: string | null;
+            /** Is Sandbox Deleted */
+            is_sandbox_deleted: boolean;
             /**
              * Snapshot Type
              * @default full
@@ -3728,6 +3740,16 @@ export interface components {
              * @description A checkpoint's name. Null where the sandbox was last suspended.
              */
             label: string | null;
+            /**
+             * Alias
+             * @description The name that E2B's SDKs gave it.
+             */
+            alias: string | null;
+            /**
+             * Is Build Cache
+             * @description It holds the result of a template build's step.
+             */
+            is_build_cache: boolean;
             /**
              * Size Bytes
              * @description Without holes; before compression and sharing.
@@ -3891,6 +3913,11 @@ export interface components {
              * Format: uuid
              */
             project_id: string;
+            /**
+             * Project
+             * @description The project's name.
+             */
+            project: string | null;
             /** Size Mib */
             size_mib: number;
             /**
@@ -3898,6 +3925,8 @@ export interface components {
              * @description The sandbox that writes to it.
              */
             writer_id: string | null;
+            /** Writer Name */
+            writer_name: string | null;
             /**
              * Stored Bytes
              * @description Before compression and sharing; null until it is saved.
@@ -6038,7 +6067,10 @@ export interface operations {
     };
     release_volume: {
         parameters: {
-            query?: never;
+            query?: {
+                /** @description Fail with 409 if it has any other writer. */
+                writer_id?: string | null;
+            };
             header?: never;
             path: {
                 /** @description Its id, or its name in the key's project. */

@@ -38,7 +38,7 @@ from space.api.routes import (
     templates,
     volumes,
 )
-from space.api.routes.admin import certificates, egress_profiles, garbage, nodes, pools, tenancy, usage
+from space.api.routes.admin import audit, certificates, egress_profiles, garbage, nodes, pools, tenancy, usage
 from space.builds.builder import Builder
 from space.control.services.container import Services
 from space.dataplane import routes as dataplane
@@ -104,6 +104,7 @@ def native_app(settings: Settings) -> FastAPI:
         tenancy.organizations_router,
         tenancy.router,
         usage.router,
+        audit.router,
         sign_in.router,
     )
     if settings.api_role != "data":

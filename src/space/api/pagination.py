@@ -55,16 +55,16 @@ class Paging(PageRequest):
     def page(self, fetched: list[T], id_of: Callable[[T], str]) -> Page[T]:
         data = fetched[: self._size]
         return Page(
-            data=data, next_cursor=self._encode(id_of(data[-1])) if len(fetched) > self._size else None
+            data=data, next_cursor=self.cursor_after(id_of(data[-1])) if len(fetched) > self._size else None
         )
 
-    def _encode(self, last_id: str) -> str:
+    def cursor_after(self, last_id: str) -> str:
         # The checksum catches mistakes. A forged cursor only skips rows that the caller may see anyway.
         checksum = hashlib.sha256(f"{self._listing} {last_id}".encode()).digest()[:9]
         return f"pc1_{last_id}.{base64.urlsafe_b64encode(checksum).decode()}"
 
     def _decode(self, cursor: str) -> str:
         match = re.fullmatch(r"pc1_([A-Za-z0-9_-]+)\.[A-Za-z0-9_-]+", cursor)
-        if not match or self._encode(match[1]) != cursor:
+        if not match or self.cursor_after(match[1]) != cursor:
             raise InvalidRequest("the cursor did not come from this listing", field="cursor")
         return match[1]

@@ -27,6 +27,10 @@ MAX_STORED_PROFILES = 1000
 """Egress profiles set through the API."""
 MAX_UNWRITTEN_AUDIT_EVENTS = 100_000
 """Unwritten audit log entries, per API server. Beyond it, audited requests are rejected."""
+MAX_AUDIT_SEARCH_BYTES = 256
+"""The text of a search in the audit log."""
+MAX_SEARCHED_AUDIT_EVENTS = 50_000
+"""Audit log entries that one filtered request looks through. Its cursor goes on from there."""
 
 
 class Role(StrEnum):
@@ -37,6 +41,12 @@ class Role(StrEnum):
     def covers(self, other: "Role") -> bool:
         order = list(Role)
         return order.index(self) >= order.index(other)
+
+
+class AuditOutcome(StrEnum):
+    SUCCEEDED = "succeeded"
+    FORBIDDEN = "forbidden"
+    FAILED = "failed"
 
 
 class Quota(StrEnum):

@@ -6,13 +6,13 @@ from typing import Literal, Self
 from fastapi import Request
 from pydantic import BaseModel, Field
 
-from space.api.dependencies import CurrentCaller, Sandboxes, Snapshots
+from space.api.dependencies import CurrentCaller, Sandboxes, Snapshots, Subject
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Ok, Page
-from space.control.records.snapshots import SnapshotRecord
+from space.control.records.snapshots import DescribedSnapshot
 from space.control.services.sandboxes import parse_sandbox_id
 from space.model.ids import IdKind
 
@@ -21,10 +21,15 @@ router = management_router("snapshots")
 
 class Snapshot(BaseModel):
     id: str
+    project: str | None = Field(description="The project's name.")
     sandbox_id: str
+    sandbox_name: str | None = Field(description="It is forgotten a week after the sandbox is deleted.")
+    is_sandbox_deleted: bool
     snapshot_type: Literal["full"] = "full"
     state: str
     label: str | None = Field(description="A checkpoint's name. Null where the sandbox was last suspended.")
+    alias: str | None = Field(description="The name that E2B's SDKs gave it.")
+    is_build_cache: bool = Field(description="It holds the result of a template build's step.")
     size_bytes: int | None = Field(description="Without holes; before compression and sharing.")
     template: str
     runtime: str
@@ -32,7 +37,7 @@ class Snapshot(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, row: SnapshotRecord) -> Self:
+    def of(cls, row: DescribedSnapshot) -> Self:
         return cls.model_validate(vars(row) | {"label": row.name})
 
 
@@ -69,7 +74,7 @@ async def list_sandbox_snapshots(
 
 @router.get("/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
 async def get_snapshot(snapshots: Snapshots, caller: CurrentCaller, snapshot_id: str) -> Snapshot:
-    return Snapshot.of(await snapshots.get(caller, _parse_id(snapshot_id)))
+    return Snapshot.of(await snapshots.describe(caller, _parse_id(snapshot_id)))
 
 
 @router.get("/sandboxes/{sandbox_id}/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
@@ -77,13 +82,18 @@ async def get_sandbox_snapshot(
     snapshots: Snapshots, caller: CurrentCaller, sandbox_id: str, snapshot_id: str
 ) -> Snapshot:
     sandbox_id = parse_sandbox_id(sandbox_id)
-    return Snapshot.of(await snapshots.get(caller, _parse_id(snapshot_id), sandbox_id))
+    return Snapshot.of(await snapshots.describe(caller, _parse_id(snapshot_id), sandbox_id))
 
 
 @router.delete("/snapshots/{snapshot_id}", openapi_extra=INCUBATING)
-async def delete_snapshot(snapshots: Snapshots, caller: CurrentCaller, snapshot_id: str) -> Ok:
+async def delete_snapshot(
+    snapshots: Snapshots, caller: CurrentCaller, subject: Subject, snapshot_id: str
+) -> Ok:
     """Delete a named snapshot. Sandboxes that were made from it are not affected."""
-    await snapshots.delete(caller, _parse_id(snapshot_id))
+    snapshot = await snapshots.get(caller, _parse_id(snapshot_id))
+    if snapshot.name:
+        subject.set(snapshot.name)
+    await snapshots.delete(caller, snapshot.id)
     return Ok()
 
 

@@ -4,18 +4,19 @@ from datetime import datetime
 from typing import Annotated, ClassVar, Self
 from uuid import UUID
 
-from fastapi import Path
+from fastapi import Path, Query, Request
 from pydantic import BaseModel, Field
 
-from space.api.dependencies import CurrentCaller, Idempotency, Volumes
+from space.api.dependencies import CurrentCaller, Idempotency, Subject, Volumes
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import Body
+from space.api.schemas.fields import Body, reject_misspelt_query
 from space.api.schemas.responses import Ok, Page
 from space.control.records.volumes import VolumeRecord
 from space.model import limits
 from space.model.errors import InvalidRequest
+from space.model.ids import IdKind
 from space.model.volumes import NAME_PATTERN
 
 router = management_router("volumes")
@@ -43,8 +44,10 @@ class Volume(BaseModel):
     id: str
     name: str
     project_id: UUID
+    project: str | None = Field(description="The project's name.")
     size_mib: int
     writer_id: str | None = Field(description="The sandbox that writes to it.")
+    writer_name: str | None
     stored_bytes: int | None = Field(description="Before compression and sharing; null until it is saved.")
     saved_at: datetime | None
     failure: str | None = Field(description="Why its writer's latest changes were not saved.")
@@ -57,9 +60,10 @@ class Volume(BaseModel):
 
 @router.post("/volumes", status_code=201, openapi_extra=INCUBATING)
 async def create_volume(
-    volumes: Volumes, caller: CurrentCaller, body: CreateVolume, idempotency: Idempotency
+    volumes: Volumes, caller: CurrentCaller, subject: Subject, body: CreateVolume, idempotency: Idempotency
 ) -> Volume:
     """Create an empty volume, by default of 10 GiB."""
+    subject.set(body.name)
     return Volume.of(await volumes.create(caller, body.name, body.to_mib(), idempotency.key(body)))
 
 
@@ -87,13 +91,23 @@ async def grow_volume(volumes: Volumes, caller: CurrentCaller, name: IdOrName, b
 
 
 @router.post("/volumes/{name}:release", openapi_extra=INCUBATING)
-async def release_volume(volumes: Volumes, caller: CurrentCaller, name: IdOrName) -> Volume:
+async def release_volume(
+    request: Request,
+    volumes: Volumes,
+    caller: CurrentCaller,
+    name: IdOrName,
+    writer_id: Annotated[str | None, Query(description="Fail with 409 if it has any other writer.")] = None,
+) -> Volume:
     """Detach a volume from its writer without saving. The volume keeps its last save."""
-    return Volume.of(await volumes.release(caller, name))
+    reject_misspelt_query(request, "writer_id")
+    writer_id = None if writer_id is None else IdKind.SANDBOX.parse(writer_id, "writer_id")
+    return Volume.of(await volumes.release(caller, name, writer_id))
 
 
 @router.delete("/volumes/{name}", openapi_extra=INCUBATING)
-async def delete_volume(volumes: Volumes, caller: CurrentCaller, name: IdOrName) -> Ok:
+async def delete_volume(volumes: Volumes, caller: CurrentCaller, subject: Subject, name: IdOrName) -> Ok:
     """Delete a volume that has no writer. Readers keep their copies."""
-    await volumes.delete(caller, name)
+    volume = await volumes.get(caller, name)
+    subject.set(volume.name)
+    await volumes.delete(caller, volume.id)
     return Ok()

@@ -8,7 +8,7 @@ import typer
 from space.cli import options
 from space.cli.admin import server
 from space.model.limits import MIB
-from space.model.tenancy import Quota
+from space.model.tenancy import AuditOutcome, Quota
 
 app = typer.Typer()
 
@@ -54,9 +54,19 @@ def usage(
 
 
 @app.command()
-def audit(organization: server.Organization = None, limit: Limit = 50, as_json: options.Json = False) -> None:
+def audit(
+    organization: server.Organization = None,
+    search: Annotated[str | None, typer.Option(metavar="WORDS", help="All must occur in the entry.")] = None,
+    key_id: Annotated[str | None, typer.Option(metavar="ID", help="Only this key's requests.")] = None,
+    outcome: Annotated[AuditOutcome | None, typer.Option(case_sensitive=False)] = None,
+    since: Moment = None,
+    until: Moment = None,
+    limit: Limit = 50,
+    as_json: options.Json = False,
+) -> None:
     """List what keys have changed or been forbidden, newest first. Without --org, an operator sees all."""
-    server.show(server.list_all("audit-events", limit, organization=organization), _EVENT, as_json)
+    wanted = {"search": search, "key_id": key_id, "outcome": outcome, "since": since, "until": until}
+    server.show(server.list_all("audit-events", limit, organization=organization, **wanted), _EVENT, as_json)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from space.control.db.sandboxes import CONFIG_COLUMNS
 from space.control.db.sql import RowMapper
 from space.control.records.callers import Caller, PageRequest
 from space.control.records.sandboxes import SandboxRecord
-from space.control.records.snapshots import SnapshotRecord
+from space.control.records.snapshots import DescribedSnapshot, SnapshotRecord
 from space.model import limits
 from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.ids import IdKind
@@ -19,6 +19,16 @@ from space.rpc.worker.messages import StoredSnapshot
 
 _SNAPSHOT = RowMapper(SnapshotRecord, "snapshots")
 _SELECT = f"SELECT {_SNAPSHOT.columns} FROM snapshots"
+_DESCRIBED = RowMapper(
+    DescribedSnapshot,
+    "snapshots",
+    project="(SELECT name FROM projects WHERE id = snapshots.project_id)",
+    sandbox_name="(SELECT name FROM sandboxes WHERE id = snapshots.sandbox_id)",
+    is_sandbox_deleted="""coalesce(
+        (SELECT state = 'deleted' FROM sandboxes WHERE id = snapshots.sandbox_id), true
+    )""",
+    is_build_cache="EXISTS (SELECT FROM build_cache WHERE snapshot_id = snapshots.id)",
+)
 # `space down` inserts snapshots before an upgrade's migrations. `mark_ready` copies every column anyway.
 _FIRST_COLUMNS = CONFIG_COLUMNS.replace(", host_mounts", "")
 # A snapshot that has lost its name is kept, unlisted, for as long as it is some sandbox's last.
@@ -76,16 +86,25 @@ async def get(
     return snapshot
 
 
+async def describe(
+    connection: Connection, caller: Caller, snapshot_id: str, sandbox_id: str | None = None
+) -> DescribedSnapshot:
+    """Needs a transaction."""
+    await get(connection, caller, snapshot_id, sandbox_id)
+    query = f"SELECT {_DESCRIBED.columns} FROM snapshots WHERE id = $id"
+    return await _DESCRIBED.fetch_one(connection, query, id=snapshot_id)
+
+
 async def list_page(
     connection: Connection, caller: Caller, page: PageRequest, sandbox_id: str | None
-) -> list[SnapshotRecord]:
+) -> list[DescribedSnapshot]:
     """Returns the named snapshots and those that sandboxes were last suspended in, newest first."""
     query = f"""
-        {_SELECT} WHERE {IN_SCOPE} AND {_IS_LISTED} AND coalesce(sandbox_id = $sandbox_id, true)
-          AND id < $page.before
+        SELECT {_DESCRIBED.columns} FROM snapshots
+        WHERE {IN_SCOPE} AND {_IS_LISTED} AND coalesce(sandbox_id = $sandbox_id, true) AND id < $page.before
         ORDER BY id DESC LIMIT $page.limit
     """
-    return await _SNAPSHOT.fetch_all(connection, query, caller=caller, page=page, sandbox_id=sandbox_id)
+    return await _DESCRIBED.fetch_all(connection, query, caller=caller, page=page, sandbox_id=sandbox_id)
 
 
 async def list_checkpoints(

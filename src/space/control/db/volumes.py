@@ -17,7 +17,12 @@ from space.model.errors import Conflict, FailedPrecondition, NotFound
 from space.model.text import printable
 from space.rpc.worker.messages import SavedVolume, VolumeAttachment
 
-_VOLUME = RowMapper(VolumeRecord, "volumes")
+_VOLUME = RowMapper(
+    VolumeRecord,
+    "volumes",
+    project="(SELECT name FROM projects WHERE id = volumes.project_id)",
+    writer_name="(SELECT name FROM sandboxes WHERE id = volumes.writer_id)",
+)
 _SELECT = f"SELECT {_VOLUME.columns} FROM volumes"
 
 

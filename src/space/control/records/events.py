@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from space.control.records.callers import Caller
+from space.model.tenancy import AuditOutcome
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,19 @@ class AuditEntry:
     organization_id: UUID
     at: datetime
     event: AuditedRequest
+
+
+@dataclass(frozen=True)
+class AuditFilter:
+    words: Sequence[str] = ()
+    key_id: UUID | None = None
+    outcome: AuditOutcome | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+@dataclass(frozen=True)
+class AuditPage:
+    entries: list[AuditEntry]
+    stopped_at: UUID | None
+    """The last entry that a search looked at, if it gave up before the end of the log."""

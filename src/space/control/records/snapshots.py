@@ -46,6 +46,16 @@ class SnapshotRecord(SandboxConfig):
 
 
 @dataclass(frozen=True)
+class DescribedSnapshot(SnapshotRecord):
+    """With what other tables say about where it came from."""
+
+    project: str | None
+    sandbox_name: str | None
+    is_sandbox_deleted: bool
+    is_build_cache: bool
+
+
+@dataclass(frozen=True)
 class CheckpointSummary:
     id: str
     name: str

@@ -12,9 +12,11 @@ class VolumeRecord:
     id: str
     organization_id: UUID
     project_id: UUID
+    project: str | None
     name: str
     size_mib: int
     writer_id: str | None
+    writer_name: str | None
     stored_bytes: int | None
     saved_at: datetime | None
     failure: str | None

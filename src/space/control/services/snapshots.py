@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from space.control.db import snapshots, templates
 from space.control.notifications import Notifications
 from space.control.records.callers import Caller
-from space.control.records.snapshots import SnapshotRecord
+from space.control.records.snapshots import DescribedSnapshot, SnapshotRecord
 from space.control.services.base import Service, query
 from space.model.errors import InvalidRequest
 from space.model.template import STOCK_NAMES
@@ -18,6 +18,12 @@ class SnapshotService(Service):
     get = query(snapshots.get)
     list_page = query(snapshots.list_page)
     list_checkpoints = query(snapshots.list_checkpoints)
+
+    async def describe(
+        self, caller: Caller, snapshot_id: str, sandbox_id: str | None = None
+    ) -> DescribedSnapshot:
+        async with self._database.transaction() as connection:
+            return await snapshots.describe(connection, caller, snapshot_id, sandbox_id)
 
     async def delete(self, caller: Caller, snapshot_id: str) -> None:
         async with self._database.transaction() as connection:

@@ -7,7 +7,7 @@ from space.control.audit_log import AuditLog
 from space.control.db import api_keys, audit_events, organizations, quotas, usage
 from space.control.db.database import Connection
 from space.control.records.callers import Caller
-from space.control.records.events import AuditEntry
+from space.control.records.events import AuditFilter, AuditPage
 from space.control.records.tenancy import ApiKeyRecord, OrganizationRecord, ProjectRecord
 from space.control.services.base import Service, query
 from space.model.errors import Conflict, Forbidden, NotFound
@@ -58,13 +58,13 @@ class TenancyService(Service):
             await _delete_project(connection, caller, project)
 
     async def list_audit_events(
-        self, caller: Caller, organization: str | None, before: UUID | None, limit: int
-    ) -> list[AuditEntry]:
+        self, caller: Caller, organization: str | None, wanted: AuditFilter, before: UUID | None, limit: int
+    ) -> AuditPage:
         """An operator who names no organization gets the entries of all."""
         is_all = caller.is_operator and not organization
         owner = None if is_all else (await self.get_organization(caller, organization)).id
         await self._audit_log.flush()
-        return await self._database.run(audit_events.list_page, owner, before, limit)
+        return await self._database.run(audit_events.list_page, owner, wanted, before, limit)
 
 
 async def _delete_project(connection: Connection, caller: Caller, project: ProjectRecord) -> None:

@@ -50,9 +50,16 @@ class VolumeService(Service):
             await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
             return await volumes.get(connection, caller, volume.id)
 
-    async def release(self, caller: Caller, id_or_name: str) -> VolumeRecord:
+    async def release(self, caller: Caller, id_or_name: str, writer_id: str | None) -> VolumeRecord:
+        """Given `writer_id`, it refuses to discard the changes of any other sandbox."""
         async with self._database.transaction() as connection:
             volume = await volumes.get(connection, caller, id_or_name)
+            if writer_id and volume.writer_id not in (writer_id, None):
+                raise Conflict(
+                    f"another sandbox, {volume.writer_id}, writes to volume {volume.name} now",
+                    reason="volume_in_use",
+                    sandbox_id=volume.writer_id,
+                )
             await volumes.detach_writer(connection, volume)
             return await volumes.get(connection, caller, volume.id)
 

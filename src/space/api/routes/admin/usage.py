@@ -1,9 +1,8 @@
-"""Routes for an organization's usage and audit log."""
+"""Routes for an organization's usage."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
-from uuid import UUID
 
 from fastapi import Depends, Query, Request
 from pydantic import BaseModel, Field
@@ -17,7 +16,6 @@ from space.api.schemas.fields import reject_misspelt_query
 from space.api.schemas.responses import Page
 from space.control.services.sandboxes import parse_sandbox_id
 from space.model.errors import InvalidRequest
-from space.model.tenancy import Role
 
 router = management_router("usage")
 
@@ -30,11 +28,11 @@ class Period:
         ] = None,
         until: Annotated[datetime | None, Query(description="By default now. With no zone, UTC.")] = None,
     ) -> None:
-        self.until = _in_utc(until or datetime.now(UTC), "until")
+        self.until = in_utc(until or datetime.now(UTC), "until")
         month = (self.until - timedelta(microseconds=1)).replace(
             day=1, hour=0, minute=0, second=0, microsecond=0
         )
-        self.since = _in_utc(since, "since") if since else month
+        self.since = in_utc(since, "since") if since else month
         if self.since > self.until:
             raise InvalidRequest("since must come before until", field="since")
 
@@ -56,21 +54,6 @@ class Usage(BaseModel):
     since: datetime
     until: datetime
     totals: Totals
-
-
-class AuditEvent(BaseModel):
-    id: UUID
-    at: datetime
-    action: str
-    method: str
-    path: str
-    subject: str | None = Field(description="What it made or changed, where the path does not say.")
-    status: int
-    actor: str = Field(description="ORGANIZATION/PROJECT/KEY")
-    key_id: UUID
-    by_console: bool
-    address: str | None
-    request_id: str
 
 
 @router.get("/usage", openapi_extra=INCUBATING)
@@ -115,26 +98,7 @@ async def list_sandbox_usage(
     return paging.page([SandboxUsage(**vars(row)) for row in rows], lambda each: each.sandbox_id)
 
 
-@router.get("/audit-events", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})
-async def list_audit_events(
-    request: Request,
-    tenancy: Tenancy,
-    caller: CurrentCaller,
-    organization: Annotated[
-        OrganizationName, Query(description="By default the key's; for an operator, all.")
-    ] = None,
-    limit: Limit = 0,
-    cursor: Cursor = None,
-) -> Page[AuditEvent]:
-    """List the requests that changed something or were forbidden, newest first."""
-    reject_misspelt_query(request, "organization", "limit", "cursor")
-    paging = Paging("audit events", limit, cursor)
-    rows = await tenancy.list_audit_events(caller, organization, paging.last_uuid, paging.limit)
-    events = [AuditEvent(id=row.id, at=row.at, **vars(row.event)) for row in rows]
-    return paging.page(events, lambda event: str(event.id))
-
-
-def _in_utc(moment: datetime, field: str) -> datetime:
+def in_utc(moment: datetime, field: str) -> datetime:
     if not 1970 <= moment.year < 9999:
         raise InvalidRequest(f"{field} must be a time since 1970", field=field)
     return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
