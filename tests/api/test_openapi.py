@@ -33,8 +33,14 @@ def test_the_stable_document_holds_the_stable_routes(api):
     assert routes(api, "/openapi.json") > routes(api, "/openapi-m1.json")
 
 
-@pytest.mark.slow
-def test_generated_requests_get_documented_answers(own_server, tmp_path):
+@pytest.mark.parametrize(
+    "phases",
+    [
+        pytest.param("examples,fuzzing", marks=pytest.mark.slow),
+        pytest.param("coverage", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_generated_requests_get_documented_answers(own_server, tmp_path, phases):
     (server := own_server).up()
     # Generated commands run in this sandbox. Ending it or putting it to sleep would leave the other
     # routes nothing to do. Generated counts would fill the host, and generated quotas would refuse the rest,
@@ -60,7 +66,7 @@ def test_generated_requests_get_documented_answers(own_server, tmp_path):
             "--checks",
             checks,
             "--phases",
-            "examples,coverage,fuzzing",
+            phases,
             "--max-examples",
             "12",
             "--seed",

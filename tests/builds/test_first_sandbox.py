@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from space.model.ids import hostname_of
 from tests.harness.images import busybox_layer, load
 from tests.harness.oci import oci_archive
@@ -24,6 +26,7 @@ def bases(server):
     return set(server.installation.store_dir.glob("bases/[!.]*"))
 
 
+@pytest.mark.exhaustive
 def test_only_the_second_sandbox_of_a_size_makes_a_base_snapshot(server, tmp_path):
     root = busybox_layer(server, "sh", "cat", "grep", "hostname", "id", "nproc", "sleep")
     config = {"config": {"Env": ["PATH=/bin"], "User": "app", "WorkingDir": "/not/there"}}

@@ -82,6 +82,7 @@ def test_a_cache_outlasts_its_build_even_a_failed_one_and_a_bound_file_is_an_inp
     assert counted("b", no_cache=True) == [1]
 
 
+@pytest.mark.exhaustive
 def test_a_build_that_resumes_gets_the_latest_cache_unless_that_has_outgrown_its_disk(build):
     def seen(mark, **options):
         mount = "RUN --mount=type=cache,id=resumed,target=/c"

@@ -75,7 +75,7 @@ def test_a_drained_sandbox_wakes_on_the_other_host_with_its_process_stream_and_n
     assert child.info().node == "far"
 
 
-@pytest.mark.parametrize("node", ["local", "far"])
+@pytest.mark.parametrize("node", [pytest.param("local", marks=pytest.mark.exhaustive), "far"])
 def test_a_template_and_a_volume_made_on_one_host_work_on_the_other(
     cluster, tmp_path, tmp_path_factory, node
 ):

@@ -144,7 +144,7 @@ def test_an_upgrade_finds_families_in_the_operations(url, tmp_path):
     with_database(url, upgrade)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_server_can_use_an_external_database(url, own_server):
     own_server.may_log_tracebacks = True
     own_server.configure(database_url=url.replace(PASSWORD, f"{PASSWORD}x"))

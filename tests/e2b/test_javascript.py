@@ -6,11 +6,11 @@ from tests.harness import node
 
 # tests/interpreter/ runs that file, since it has the template.
 _AREAS = sorted({file.name.split(".")[0] for file in node.SUITE.glob("*.test.mjs")} - {"interpreter"})
-_MARKS = {"sandboxes": [], **dict.fromkeys(("builds", "endings", "git"), pytest.mark.exhaustive)}
+_MARKS = {"sandboxes": [], "commands": pytest.mark.slow, "files": pytest.mark.slow}
 
 
 @pytest.mark.parametrize(
-    "area", [pytest.param(area, marks=_MARKS.get(area, pytest.mark.slow)) for area in _AREAS]
+    "area", [pytest.param(area, marks=_MARKS.get(area, pytest.mark.exhaustive)) for area in _AREAS]
 )
 def test_the_sdk_works(server, e2b_env, area):
     node.run_tests(area, e2b_env)

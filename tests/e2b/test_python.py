@@ -10,8 +10,8 @@ MODULES = ("sandboxes", "lifecycle", "endings", "commands", "files", "git", "net
 
 QUICK = {("new", "sync"): {"sandboxes", "commands"}}
 SLOW = {
-    ("old", "sync"): {"sandboxes", "commands", "files"},
-    ("new", "sync"): set(MODULES) - {"endings"},
+    ("old", "sync"): {"sandboxes", "commands"},
+    ("new", "sync"): set(MODULES) - {"endings", "git"},
     ("new", "async"): {"commands"},
 }
 
@@ -33,8 +33,7 @@ def test_sdk(server, e2b_env, sdk, style, module):
     e2b.run_tests(sdk, style, module, e2b_env)
 
 
-@pytest.mark.parametrize(
-    "sdk", [pytest.param("old", marks=pytest.mark.exhaustive), pytest.param("new", marks=pytest.mark.slow)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sdk", ["old", "new"])
 def test_templates(server, e2b_env, sdk):
     e2b.run_tests(sdk, "sync", "templates", e2b_env)

@@ -53,6 +53,7 @@ def test_add_downloads_under_the_builds_policy(lab, server, build):
     assert any(line.startswith("  Its checksum is sha256:") for line in build.log)
 
 
+@pytest.mark.exhaustive
 def test_add_checks_a_repository_out(lab, server, build):
     (repository := lab.directory / "git/added.git").mkdir(parents=True)
     tagged, last = subprocess.check_output(["sh", "-ec", HISTORY], cwd=repository, text=True).split()

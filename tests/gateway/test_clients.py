@@ -150,7 +150,9 @@ def test_a_connection_is_kept_alive_and_http2_streams_run_side_by_side(lab, crea
     assert said == "1048576\n" * 40
 
 
-@pytest.mark.parametrize("name", ["allowed.test", "other.test"], ids=["http2", "http1"])
+@pytest.mark.parametrize(
+    "name", ["allowed.test", pytest.param("other.test", marks=pytest.mark.exhaustive)], ids=["http2", "http1"]
+)
 def test_a_large_download_to_a_slow_reader_takes_no_memory(server, create, name):
     sandbox = create(name)
     curl(sandbox, f"https://{name}")

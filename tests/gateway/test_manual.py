@@ -71,6 +71,7 @@ def follow_page(follow, page):
     assert compared
 
 
+@pytest.mark.exhaustive
 def test_getting_started(follow, reader):
     follow_page(follow, "docs/getting-started.md")
     assert not reader.installation.is_up()

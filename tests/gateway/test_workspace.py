@@ -37,7 +37,7 @@ def test_the_workspace_example(lab, server, index, tmp_path):
     assert server.client.list() == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_run_reaches_the_mirrors_and_what_it_is_allowed_through_the_gateway(lab, data_dirs, index, tmp_path):
     settings = {"runtimes": "gvisor", "egress_resolvers": RESOLVER, "egress_ca_file": lab.authority}
     # Its address is private, and the operator has opened no range.

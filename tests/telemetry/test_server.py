@@ -263,6 +263,7 @@ def test_it_is_alive_but_not_ready_without_its_database(server):
     eventually(is_ready, "the database")
 
 
+@pytest.mark.exhaustive
 def test_a_silent_collector_holds_up_neither_requests_nor_the_end(own_server, tmp_path):
     """Its exporters would wait for an hour. It is also a cluster, so its calls cross a relay."""
     controller, node = (f"127.0.0.1:{port}" for port in free_ports(2))

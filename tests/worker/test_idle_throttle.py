@@ -47,6 +47,7 @@ def wait_released(pid):
     eventually(lambda: slacks(pid) == NORMAL, "the throttle's end")
 
 
+@pytest.mark.exhaustive
 def test_it_is_frozen_in_the_pool_and_throttled_only_while_idle_or_paused(own_server):
     own_server.configure(pool_size=1)
     own_server.up()

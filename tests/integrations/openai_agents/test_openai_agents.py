@@ -5,6 +5,7 @@ import pytest
 NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
 
 
+@pytest.mark.exhaustive
 def test_the_example(framework, server):
     printed = framework.example("openai_agents_resume.py")
     assert printed.splitlines() == ["first run: 41", "retry 0: 42", "retry 1: 42"]

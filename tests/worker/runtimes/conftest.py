@@ -8,6 +8,9 @@ from space.model.runtimes import Isolation
 
 # What repeats an operation many times, or moves much data, takes minutes under emulation.
 _REPETITIVE = {
+    "test_a_full_disk_keeps_the_old_file",
+    "test_the_exit_never_overtakes_long_output",
+    "test_transfers_wait_through_saves_and_no_copy_has_half_of_one",
     "test_a_synced_directory_follows_commands_and_survives_a_rollback",
     "test_each_sandbox_has_a_boot_id_that_it_keeps",
     "test_setuid_programs_work_as_on_linux",
