@@ -1,26 +1,48 @@
 // Calls the public API with the console's token.
 
+import { reworded } from "./wording.js";
+
+/** `details` are the API's, by key. With a `field` among them, a form shows the error beside that field. */
 export class ApiError extends Error {
-  constructor(message, status = 0) {
-    // The forms have no field of that name, and a capital would misspell a name.
-    const plain = message.replace(/^network_policy[\w.]*(, entry \d+)?: /, "");
-    super(plain.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()));
-    this.status = status;
+  constructor(message, status = 0, details = {}, code = null) {
+    const { alone, beside } = reworded(message, details.field);
+    super(alone);
+    Object.assign(this, { status, code, details, field: details.field, besideField: beside });
+  }
+
+  /** From an error's body, or an operation's `terminal_error`. */
+  static from({ message, code, details }, status = 0) {
+    const byKey = Array.isArray(details)
+      ? Object.fromEntries(details.map(({ key, value }) => [key, value]))
+      : details;
+    return new ApiError(message ?? `The server answered ${status}.`, status, byKey ?? {}, code);
+  }
+}
+
+/** The user has stopped it, so there is no failure to show. */
+export class Cancelled extends ApiError {
+  constructor() {
+    super("Cancelled");
   }
 }
 
 export const credentials = { token: null, onRefused() {} };
 
-const UNREACHABLE = "The server cannot be reached.";
+export const UNREACHABLE = "The server cannot be reached.";
 
-/** `query` is an object, or text that is encoded already. `body` is JSON, unless it is a Blob. */
-export async function request(method, path, { query, body, headers, ...options } = {}) {
+/** `query` is an object, or text that is encoded already. */
+export function urlOf(path, query) {
   const given =
     typeof query === "string" ? query : Object.entries(query ?? {}).filter(([, value]) => value != null);
   const search = typeof given === "string" ? given : new URLSearchParams(given).toString();
+  return `/v1/${path}${search && `?${search}`}`;
+}
+
+/** `body` is JSON, unless it is a Blob. */
+export async function request(method, path, { query, body, headers, ...options } = {}) {
   const isJson = body !== undefined && !(body instanceof Blob);
   const response = await reaching(
-    fetch(`/v1/${path}${search && `?${search}`}`, {
+    fetch(urlOf(path, query), {
       method,
       cache: "no-store",
       body: isJson ? JSON.stringify(body) : body,
@@ -32,10 +54,13 @@ export async function request(method, path, { query, body, headers, ...options }
       ...options,
     }),
   );
+  return checked(response);
+}
+
+export async function checked(response) {
   if (response.ok) return response;
   if (response.status === 401 && credentials.token) credentials.onRefused();
-  const problem = await response.json().catch(() => ({}));
-  throw new ApiError(problem.message ?? `The server answered ${response.status}.`, response.status);
+  throw ApiError.from(await response.json().catch(() => ({})), response.status);
 }
 
 export async function call(method, path, options) {
@@ -66,17 +91,17 @@ export async function operate(method, path, body) {
   let operation = accepted.operation;
   while (!operation?.completed_at)
     operation = await call("GET", `operations/${accepted.operation_id}`, { headers });
-  if (operation.terminal_error) throw new ApiError(operation.terminal_error.message);
+  if (operation.terminal_error) throw ApiError.from(operation.terminal_error);
   const detail = operation.result?.controller_response?.warning;
   if (detail) operations.dispatchEvent(new CustomEvent("warning", { detail }));
   return accepted;
 }
 
-/** A network's failure becomes an ApiError. */
+/** A network's failure becomes an ApiError, and an abort Cancelled. */
 export async function reaching(promise) {
   try {
     return await promise;
-  } catch {
-    throw new ApiError(UNREACHABLE);
+  } catch (error) {
+    throw error.name === "AbortError" ? new Cancelled() : new ApiError(UNREACHABLE);
   }
 }

@@ -31,8 +31,12 @@ export function svg(tag, attributes, ...children) {
 export function fill(parent, ...children) {
   const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
   parent.replaceChildren(...nodes(children));
-  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+  focusKey(parent, key);
   return parent;
+}
+
+export function focusKey(parent, key) {
+  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
 function build(create, tag, attributes, children) {

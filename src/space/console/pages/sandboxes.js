@@ -1,9 +1,11 @@
 // The list of sandboxes. It reads them all once, and then only those that lifecycle events name.
 
+import { onParams, param, setParams } from "../core/address.js";
 import { get, list } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
 import { MIB, bytes, count, nameOf, shortId, when } from "../core/format.js";
-import { can } from "../core/session.js";
+import { matcher } from "../core/search.js";
+import { needs } from "../core/session.js";
 import { follow } from "../core/stream.js";
 import { actionsFor } from "../sandbox/actions.js";
 import { newSandbox } from "../sandbox/create.js";
@@ -45,7 +47,7 @@ const COLUMNS = [
 
 export function sandboxesPage({ signal }) {
   const [changed, place, groups] = [new Set(), { page: 0 }, h("div")];
-  let [words, group, restsUntil] = [[], "All", 0];
+  let restsUntil = 0;
   let known, timer;
 
   async function load() {
@@ -72,14 +74,15 @@ export function sandboxesPage({ signal }) {
     }, 250);
   }
 
-  function narrow(change) {
-    change();
+  onParams(signal, () => {
     place.page = 0;
     view.redraw();
-  }
+  });
 
   function render({ data, hasMore }) {
-    const found = data.filter((sandbox) => words.every((word) => textOf(sandbox).includes(word)));
+    const group = Object.keys(GROUPS).find((name) => name.toLowerCase() === param("state")) ?? "All";
+    const matches = matcher(param("q"));
+    const found = data.filter((sandbox) => matches(textsOf(sandbox), sandbox.metadata));
     const inGroup = (name) => found.filter(({ state }) => GROUPS[name](state));
     const options = Object.keys(GROUPS).map((name) => [
       name,
@@ -87,7 +90,7 @@ export function sandboxesPage({ signal }) {
     ]);
     fill(
       groups,
-      choice("State", options, group, (name) => narrow(() => (group = name))),
+      choice("State", options, group, (name) => setParams({ state: name === "All" ? "" : name.toLowerCase() })),
     );
     if (!data.length) {
       const text = "A sandbox is a machine of its own for an agent's code. Make one here, or from a shell:";
@@ -114,21 +117,17 @@ export function sandboxesPage({ signal }) {
   const create = button("New sandbox", () => newSandbox(), {
     icon: "plus",
     look: "primary",
+    off: needs("member"),
     "aria-keyshortcuts": "n",
   });
-  const finder = search("Search by name, id or metadata", (text) =>
-    narrow(() => (words = text.split(/\s+/))),
-  );
+  const finder = search("Search by name, id or KEY=VALUE", signal);
   return h(
     "div.stack",
     {},
-    pageHead("Sandboxes", "Every sandbox of the organization, as it changes.", can("member") && create),
+    pageHead("Sandboxes", "Every sandbox of the organization, as it changes.", create),
     h("div.toolbar", {}, finder, groups),
     view,
   );
 }
 
-function textOf({ id, name, template, state, node, metadata }) {
-  const labels = Object.entries(metadata).map((pair) => pair.join("="));
-  return [id, shortId(id), name, template, state, node, ...labels].join(" ").toLowerCase();
-}
+const textsOf = ({ id, name, template, state, node }) => [id, shortId(id), name, template, state, node];

@@ -1,6 +1,6 @@
 // The pieces that pages are laid out with.
 
-import { h, printable } from "../core/dom.js";
+import { fill, h, printable } from "../core/dom.js";
 
 export function setTitle(title) {
   document.title = `${printable(title)} · Space`;
@@ -49,6 +49,21 @@ export function meter(label, used, most) {
     { role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": most },
     bar,
   );
+}
+
+/** A bar that stays hidden until its `set(done, total, text)`. */
+export function progress(label) {
+  const [bar, note] = [h("i"), h("small")];
+  const track = h("span.meter", { role: "progressbar", "aria-label": label }, bar);
+  const element = h("div.progress", { hidden: true }, track, note);
+  function set(done, total, text) {
+    const share = total ? Math.min(done / total, 1) : 1;
+    track.ariaValueNow = Math.floor(share * 100);
+    bar.style.width = `${share * 100}%`;
+    fill(note, text);
+    element.hidden = false;
+  }
+  return Object.assign(element, { set });
 }
 
 export const chip = (...children) => h("span.chip", {}, children);

@@ -1,29 +1,34 @@
 // Buttons, menus and the other things that are pressed.
 
+import { onParams, param, setParams } from "../core/address.js";
 import { h } from "../core/dom.js";
 import { capital } from "../core/format.js";
 import { icon } from "./icons.js";
 import { attempt, toast } from "./toast.js";
 
-/** `look` is classes: primary, quiet, danger, small, or square for the icon alone. It is busy while `run` runs. */
-export function button(label, run, { icon: name, look = "", key = label, ...attributes } = {}) {
+/** `look` is classes: primary, quiet, danger, small, or square for the icon alone. It is busy while `run` runs.
+ * `off` is why it cannot be used. It keeps its place in the tab order then, and says so when it is pressed. */
+export function button(label, run, { icon: name, look = "", key = label, off, ...attributes } = {}) {
   const isBare = look.includes("square");
   async function click() {
+    if (off) return toast(off);
     if (element.ariaBusy) return;
     element.ariaBusy = "true";
     await attempt(() => run(element)).finally(() => (element.ariaBusy = null));
   }
   const named = isBare && { "aria-label": label, title: label };
+  const reason = off && { "aria-disabled": true, "aria-description": off, title: off };
   const element = h(
     ["button", ...look.split(" ").filter(Boolean)].join("."),
-    { type: "button", "data-key": key, click, ...named, ...attributes },
+    { type: "button", "data-key": key, click, ...named, ...reason, ...attributes },
     name && icon(name),
     !isBare && label,
   );
   return element;
 }
 
-/** Each item has a `label`, an `icon`, and what to `run`. The list is the body's, so a redraw leaves it open. */
+/** Each item has a `label`, an `icon`, what to `run`, and perhaps why it is `off`. The list is the body's, so a
+ * redraw leaves it open. */
 export function menu(label, items, { key = label } = {}) {
   function open(opener) {
     const choose = (item) => () => {
@@ -33,6 +38,7 @@ export function menu(label, items, { key = label } = {}) {
     const entries = items.map((item) =>
       button(item.label, choose(item), {
         icon: item.icon,
+        off: item.off,
         look: item.isDanger ? "quiet danger" : "quiet",
         role: "menuitem",
       }),
@@ -49,13 +55,14 @@ export function menu(label, items, { key = label } = {}) {
       "div.menu",
       { popover: true, role: "menu", "aria-label": label, keydown, toggle },
       entries,
+      [...new Set(items.map((item) => item.off))].map((why) => why && h("small", {}, why)),
     );
     entries[0].autofocus = true;
     document.body.append(list);
     list.showPopover();
     const { right, top, bottom } = opener.getBoundingClientRect();
     const fitsBelow = bottom + list.offsetHeight + 8 < innerHeight;
-    list.style.top = `${scrollY + (fitsBelow ? bottom + 4 : top - list.offsetHeight - 4)}px`;
+    list.style.top = `${scrollY + (fitsBelow ? bottom + 4 : Math.max(top - list.offsetHeight - 4, 8))}px`;
     list.style.left = `${Math.max(right - list.offsetWidth, 8)}px`;
   }
   const options = { icon: "more", look: "quiet square", key, "aria-haspopup": "menu" };
@@ -69,16 +76,29 @@ export function choice(label, options, chosen, choose) {
   return h("div.choice", { role: "group", "aria-label": label }, options.map(option));
 }
 
-export function search(label, onInput) {
-  const input = (event) => onInput(event.target.value.trim().toLowerCase());
-  const attributes = {
+/** A search box whose text is the address's parameter `name`. */
+export function search(label, signal, name = "q") {
+  // Back undoes a whole search, not one letter.
+  let isTyping = false;
+  function input() {
+    setParams({ [name]: box.value }, { replace: isTyping });
+    isTyping = true;
+  }
+  const box = h("input", {
     type: "search",
     placeholder: label,
     "aria-label": label,
     "aria-keyshortcuts": "/",
+    autocapitalize: "off",
+    spellcheck: "false",
     input,
-  };
-  return h("label.search", {}, icon("search"), h("input", attributes), h("kbd", {}, "/"));
+    blur: () => (isTyping = false),
+  });
+  box.value = param(name);
+  onParams(signal, () => {
+    if (box.value !== param(name)) [box.value, isTyping] = [param(name), false];
+  });
+  return h("label.search", {}, icon("search"), box, h("kbd", {}, "/"));
 }
 
 /** A page without TLS has no clipboard, except on loopback. */

@@ -2,16 +2,16 @@
 
 import { h } from "../core/dom.js";
 import { dialog } from "./dialog.js";
-import { sections } from "./sections.js";
 
-export function showShortcuts() {
+export function showShortcuts(sections) {
   const keys = [
     ["Search", "/"],
-    ["New sandbox, build, secret or pool", "n"],
+    ["New, on a page that lists things", "n"],
     ["Next and previous row", "j", "k"],
-    ["A sandbox's tabs", "1", "7"],
+    ["Select the row", "x"],
+    ["A sandbox's tabs", "1", "9"],
     ["Leave the terminal", "Ctrl", "F6"],
-    ...sections().map(({ label, key }) => [`Go to ${label.toLowerCase()}`, "g", key]),
+    ...sections.filter(({ key }) => key).map(({ label, key }) => [`Go to ${label.toLowerCase()}`, "g", key]),
   ];
   const line = ([what, ...pressed]) =>
     h(
@@ -21,25 +21,26 @@ export function showShortcuts() {
       h(
         "dd",
         {},
-        pressed.map((key) => [key === "7" && " to ", h("kbd", {}, key)]),
+        pressed.map((key) => [key === "9" && " to ", h("kbd", {}, key)]),
       ),
     );
   dialog({ title: "Keyboard shortcuts", body: h("dl.shortcuts", {}, keys.map(line)) });
 }
 
-export function listenForShortcuts() {
+export function listenForShortcuts(sections) {
   let last;
   addEventListener("keydown", (event) => {
-    const isTyping = event.target.closest?.("input, textarea, select, dialog, .menu");
+    const isTyping = event.target.closest?.("input:not([type=checkbox]), textarea, select, dialog, .menu");
     if (isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
     const { key } = event;
-    const section = last === "g" && sections().find((each) => each.key === key);
+    const section = last === "g" && sections.find((each) => each.key === key);
     const claimant = document.querySelector(`main [aria-keyshortcuts="${CSS.escape(key)}"]`);
     last = key;
-    if (section) location.hash = section.href;
+    if (section) location.hash = `#/${section.path}`;
     else if (claimant) claimant[claimant.matches("input") ? "focus" : "click"]();
     else if (key === "j" || key === "k") step(key === "j" ? 1 : -1);
-    else if (key === "?") showShortcuts();
+    else if (key === "x") event.target.closest?.("tr")?.querySelector(".check input")?.click();
+    else if (key === "?") showShortcuts(sections);
     else return;
     event.preventDefault();
   });

@@ -2,6 +2,7 @@
 
 import { h } from "../core/dom.js";
 import { session } from "../core/session.js";
+import { setTitle } from "./blocks.js";
 import { icon } from "./icons.js";
 
 export function empty(name, title, text, ...more) {
@@ -17,4 +18,9 @@ export function membersOnly(what) {
     "For members and admins",
     `${what} needs the role member. Your key's is ${session.identity.role}.`,
   );
+}
+
+export function noSuchPage() {
+  setTitle("No such page");
+  return empty("search", "There is no such page", "Choose one from the menu.");
 }

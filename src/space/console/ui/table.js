@@ -6,7 +6,8 @@ import { button } from "./controls.js";
 
 const PAGE = 50;
 
-/** A column is a heading, a function from a row to its cell, and classes. `place` keeps the page over redraws. */
+/** A column is a heading, a function from a row to its cell, and classes. A phone leaves out those of the class
+ * `optional`. A heading may be a function of the page's rows. `place` keeps the page over redraws. */
 export function table(label, columns, rows, place = { page: 0 }) {
   const element = h("div");
   const line = (row) =>
@@ -15,8 +16,10 @@ export function table(label, columns, rows, place = { page: 0 }) {
       {},
       columns.map(([, cell, look]) => h("td", { class: look }, cell(row))),
     );
-  const heading = ([title, , look]) =>
-    h("th", { scope: "col", class: look }, title || h("span.unseen", {}, "Actions"));
+  function heading([title, , look], shown) {
+    const content = typeof title === "function" ? title(shown) : title;
+    return h("th", { scope: "col", class: look }, content || h("span.unseen", {}, "Actions"));
+  }
 
   function turn(step) {
     const last = Math.max(Math.ceil(rows.length / PAGE) - 1, 0);
@@ -24,13 +27,15 @@ export function table(label, columns, rows, place = { page: 0 }) {
     const [from, to] = [place.page * PAGE, Math.min((place.page + 1) * PAGE, rows.length)];
     const turner = (text, by, isAtEnd) =>
       button(text, () => turn(by), { look: "small", key: `${label} ${text}`, "aria-disabled": isAtEnd });
-    const head = h("thead", {}, h("tr", {}, columns.map(heading)));
+    const shown = rows.slice(from, to);
+    const headings = columns.map((column) => heading(column, shown));
+    const head = h("thead", {}, h("tr", {}, headings));
     return fill(
       element,
       h(
         "div.scroller",
         {},
-        h("table", { "aria-label": label }, head, h("tbody", {}, rows.slice(from, to).map(line))),
+        h("table", { "aria-label": label }, head, h("tbody", {}, shown.map(line))),
       ),
       last > 0 &&
         h(

@@ -1,10 +1,10 @@
 // Short notices of how an action ended.
 
-import { ApiError, operations } from "../core/api.js";
+import { ApiError, Cancelled, operations } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { icon } from "./icons.js";
 
-export const toasts = h("div.toasts", { "aria-live": "polite" });
+export const toasts = h("div.toasts", { "aria-live": "polite", popover: "manual" });
 
 /** A failure stays until it is dismissed. */
 export function toast(message, isFailure = false) {
@@ -20,9 +20,12 @@ export function toast(message, isFailure = false) {
     h("span", {}, message),
     dismiss,
   );
+  [...toasts.children].find((other) => other.textContent === notice.textContent)?.remove();
   toasts.append(notice);
-  if (toasts.childElementCount > 4) toasts.firstChild.remove();
-  if (!isFailure) setTimeout(() => notice.remove(), 4000);
+  if (toasts.childElementCount > 4) toasts.querySelector(".toast:not([role], :last-child)")?.remove();
+  // What was shown last is on top, even of a dialog.
+  if (toasts.isConnected) for (const isShown of [false, true]) toasts.togglePopover(isShown);
+  if (!isFailure) setTimeout(() => notice.remove(), 3000 + 50 * message.length);
 }
 
 operations.addEventListener("warning", ({ detail }) => toast(`Warning: ${detail}`, true));
@@ -32,6 +35,6 @@ export async function attempt(work) {
     await work();
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
-    toast(error.message, true);
+    if (!(error instanceof Cancelled)) toast(error.message, true);
   }
 }
