@@ -188,3 +188,11 @@ def test_servers_that_report_to_each_other_stay_within_the_stated_error(servers,
             due.setdefault(limit, now_s + report_every_s)
         assert passed <= rate * (now_s + servers * (RateLimit.BURST_S + report_every_s))
     assert passed >= rate * length_s
+
+
+def test_a_quota_below_current_use_is_set_with_a_warning(api, organization):
+    assert queue_create(organization.http, resources=SMALL).status_code == 202
+    done = api.cli("admin", "orgs", "set", organization.name, "--vcpu", "1", "--memory", "255")
+    assert done.returncode == 0
+    [warning] = done.stderr.splitlines()
+    assert "memory_mib is now 255, and 256 are in use" in warning

@@ -14,7 +14,7 @@ from space.builds.log import BuildLog
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox, FromSteps
 from space.builds.turns import BuildTurns
 from space.builds.workspace import BuildServices, BuildWorkspace
-from space.control.records.builds import BuildRecord, ImportStatus
+from space.control.records.builds import BuildRecord, ImportStatus, SavedDockerfile
 from space.control.records.callers import Caller, IdempotencyKey
 from space.control.records.operations import OperationRecord
 from space.control.records.templates import ImageRequest
@@ -75,11 +75,14 @@ class Builder:
         *,
         is_stock: bool = False,
         build_id: str | None = None,
+        saved: SavedDockerfile | None = None,
     ) -> BuildRecord:
         """Checks the request as far as is possible at once, and starts the build in the background."""
         parsed = await self._check(caller, request)
         new = NewBuild(build_id or IdKind.BUILD.new(), self._recovery.runner)
-        build = await self._services.builds.create(caller, new, request.template, is_stock, key)
+        build = await self._services.builds.create(
+            caller, new, request.template, is_stock, key, may_replace=request.may_replace, dockerfile=saved
+        )
         if build.id == new.id:
             self._launch(caller, new.id, request, parsed)
         return build
@@ -174,14 +177,14 @@ class Builder:
 
     async def _finish(self, workspace: BuildWorkspace, outcome: str | SpaceError) -> None:
         """Records the template's digest, or the error. It is safe to repeat."""
-        services, build_id = self._services, workspace.build_id
+        services, build_id, request = self._services, workspace.build_id, workspace.request
         deletions = await services.lifecycle.delete_helpers(build_id)
         await services.notifications.wait_all(deletions, _DELETED_WITHIN_S)
         await workspace.log.write()
         if isinstance(outcome, str):
             try:
                 await services.builds.succeed(
-                    workspace.caller, build_id, outcome, self._names(workspace.request)
+                    workspace.caller, build_id, outcome, self._names(request), may_replace=request.may_replace
                 )
                 return
             except ServiceUnavailable:

@@ -65,6 +65,8 @@ class BuildRequest:
     ready_timeout_s: float | None = None
     runtime: str | None = None
     uses_cache: bool = True
+    may_replace: bool = True
+    """Whether it may take its name from another template."""
     timeout_s: float = 3600
     more_tags: list[str] = field(default_factory=list)
     least_free_mib: int = 0

@@ -45,6 +45,7 @@ Login = Annotated[
 DefaultPolicy = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The network policy of its sandboxes, in JSON.")
 ]
+NoReplace = Annotated[bool, typer.Option("--no-replace", help="Fail if a template has the name already.")]
 
 
 class ListPull(StrEnum):
@@ -63,6 +64,7 @@ def build(
         str | None, typer.Option(help="It must be the server's, such as linux/amd64.")
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Take every step anew.")] = False,
+    no_replace: NoReplace = False,
     allow: options.Allow = None,
     deny: options.Deny = None,
     profile: options.Profile = None,
@@ -86,7 +88,7 @@ def build(
     from space.client.templates import read_dockerfile
 
     template_options = _options(
-        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login, no_replace
     )
     template_options |= {"runtime": runtime, "no_cache": no_cache, "timeout": values.seconds(timeout)}
     args = values.variables(build_arg, option="--build-arg")
@@ -139,6 +141,7 @@ def import_image(
         typer.Option(case_sensitive=False, help="When a list asks the registry.  [default: missing]"),
     ] = None,
     as_json: options.Json = False,
+    no_replace: NoReplace = False,
     login: Login = None,
     start: Start = None,
     ready: Ready = None,
@@ -164,6 +167,8 @@ def import_image(
     if not is_pair or images or file or parallel or pull or as_json:
         if any(option is not None for option in for_template):
             raise typer.BadParameter("a template's size, start command and policy go only with NAME SOURCE")
+        if no_replace:
+            raise typer.BadParameter("--no-replace goes only with NAME SOURCE")
         if is_pair and not images and not file:
             raise typer.BadParameter(
                 "--parallel, --pull and --json are for a list; for two images add --images"
@@ -172,7 +177,7 @@ def import_image(
         return
     name, source = arguments
     template_options = _options(
-        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, login, no_replace
     )
     looks_local = bool(re.search(r"^[./]|\.(tar|tgz|gz|xz|zst|bz2)$", source))
     is_local = looks_local or Path(source).is_file() or Path(source, "oci-layout").is_file()
@@ -194,6 +199,7 @@ def import_image(
 def save(
     name: Name,
     sandbox: Annotated[str, typer.Argument(help=SANDBOX_HELP)],
+    no_replace: NoReplace = False,
     start: Start = None,
     ready: Ready = None,
     ready_port: ReadyPort = None,
@@ -205,7 +211,7 @@ def save(
 ) -> None:
     """Make a template of a sandbox's files, and print its digest."""
     template_options = _options(
-        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, None
+        start, ready, ready_port, ready_timeout, default_policy, vcpu, memory, disk, None, no_replace
     )
     with open_client() as client:
         print(client.templates.save(name, id_of(sandbox), **template_options))
@@ -331,6 +337,7 @@ def _options(
     memory: str | None,
     disk: str | None,
     login: str | None,
+    no_replace: bool,
 ) -> "TemplateOptions":
     return {
         "start_command": _command(start),
@@ -344,6 +351,7 @@ def _options(
         "memory_mib": values.mebibytes(memory, "--memory"),
         "disk_mib": values.mebibytes(disk, "--disk"),
         "logins": _login(login) if login else None,
+        "replace": False if no_replace else None,
     }
 
 

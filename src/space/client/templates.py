@@ -45,6 +45,8 @@ class TemplateOptions(TypedDict, total=False):
     """A user and a password for each registry."""
     runtime: str | None
     no_cache: bool | None
+    replace: bool | None
+    """If False, a name that is taken raises `Conflict`."""
     timeout: Duration | None
     on_log: build_log.OnLog | None
     on_progress: Progress | None

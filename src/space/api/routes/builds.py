@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from space.api.dependencies import Builds, CurrentCaller, CurrentSettings, Idempotency, TemplateBuilder
-from space.api.middleware.auth import management_router
+from space.api.middleware.auth import FOR_MEMBERS, management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.routes.events import LastEventId
@@ -20,7 +20,7 @@ from space.api.schemas.fields import Body, Duration, Env, Port, StringOrArgv, te
 from space.api.schemas.requests import Login, Resources
 from space.api.schemas.responses import Page
 from space.builds.requests import BuildRequest, FromArchive, FromDockerfile, FromImage, FromSandbox
-from space.control.records.builds import BuildRecord
+from space.control.records.builds import BuildRecord, SavedDockerfile
 from space.control.records.callers import Caller
 from space.control.records.templates import ImageRequest
 from space.control.services.builds import BuildService
@@ -105,6 +105,7 @@ class CreateBuild(Body):
     ready_timeout: Duration | None = Field(None, description="By default, 2 minutes.")
     runtime: Short | None = None
     no_cache: bool = False
+    replace: bool = Field(True, description="If false, it is a 409 if a template or a build has the name.")
     timeout: Duration = "1h"
 
     def parsed(self) -> BuildRequest:
@@ -122,8 +123,16 @@ class CreateBuild(Body):
             ready_timeout_s=_parse_timeout(self.ready_timeout, limits.MAX_READY_TIMEOUT_S, "ready_timeout"),
             runtime=self.runtime,
             uses_cache=not self.no_cache,
+            may_replace=self.replace,
             timeout_s=_parse_timeout(self.timeout, _MAX_TIMEOUT_S, "timeout") or _MAX_TIMEOUT_S,
         )
+
+    def saved(self) -> SavedDockerfile | None:
+        given = self.model_dump(
+            exclude_defaults=True, exclude={"template", "dockerfile", "no_cache", "replace"}
+        )
+        others = [name for name, value in given.items() if value != {}]
+        return None if self.dockerfile is None else SavedDockerfile(self.dockerfile, others)
 
     def _source(self) -> FromDockerfile | FromImage | FromArchive | FromSandbox:
         if sum(getattr(self, name) is not None for name in _SOURCES) != 1:
@@ -151,6 +160,11 @@ class Build(BaseModel):
     @classmethod
     def of(cls, row: BuildRecord) -> Self:
         return cls.model_validate(vars(row) | {"error": row.error and vars(row.error)})
+
+
+class BuildDockerfile(BaseModel):
+    text: str
+    other_fields: list[str] = Field(description="The request's other fields. Their values are not kept.")
 
 
 class ImportImage(Body):
@@ -199,7 +213,7 @@ async def create_build(
     """Start a build. The template gets its name after a sandbox has started from it once."""
     # Not even a password's digest is stored.
     key = idempotency.key(body.model_copy(update={"logins": [], "build_secrets": []}))
-    return Build.of(await builder.start(caller, body.parsed(), key))
+    return Build.of(await builder.start(caller, body.parsed(), key, saved=body.saved()))
 
 
 @router.post("/templates:import", status_code=202, openapi_extra=INCUBATING)
@@ -229,6 +243,12 @@ async def list_builds(
 @router.get(_BUILD, openapi_extra=INCUBATING)
 async def get_build(builds: Builds, caller: CurrentCaller, build_id: str) -> Build:
     return Build.of(await builds.get(caller, build_id))
+
+
+@router.get(f"{_BUILD}/dockerfile", openapi_extra=INCUBATING | FOR_MEMBERS)
+async def get_build_dockerfile(builds: Builds, caller: CurrentCaller, build_id: str) -> BuildDockerfile:
+    """Get the Dockerfile that a build was given. It is a 404 if the build had another source."""
+    return BuildDockerfile(**vars(await builds.get_dockerfile(await builds.get(caller, build_id))))
 
 
 @router.post(f"{_BUILD}:cancel", openapi_extra=INCUBATING)

@@ -59,14 +59,17 @@ async def list_operations(
     caller: CurrentCaller,
     sandbox_id: Annotated[str | None, Query(description="Only this one's, even if it is deleted.")] = None,
     kind: OperationKind | None = None,
+    include_helpers: Annotated[
+        bool, Query(description="Also those of the sandboxes that Space made for builds and volumes.")
+    ] = True,
     limit: Limit = 0,
     cursor: Cursor = None,
 ) -> responses.Page[responses.Operation]:
     """List the operations of the last week, newest first."""
-    reject_misspelt_query(request, "sandbox_id", "kind", "limit", "cursor")
+    reject_misspelt_query(request, "sandbox_id", "kind", "include_helpers", "limit", "cursor")
     paging = Paging("operations", limit, cursor)
     sandbox_id = None if sandbox_id is None else parse_sandbox_id(sandbox_id)
-    rows = await operations.list_page(caller, paging, sandbox_id, kind)
+    rows = await operations.list_page(caller, paging, sandbox_id, kind, includes_helpers=include_helpers)
     return paging.page(list(map(responses.Operation.of, rows)), lambda operation: operation.id)
 
 

@@ -60,7 +60,15 @@ def set_limits(
 ) -> None:
     """Change the limits that are given."""
     body = _limits(sandboxes, vcpu, memory, storage, rate)
-    server.show(server.call("PATCH", "organizations", name, body=body), _COLUMNS, as_json)
+    changed = server.call("PATCH", "organizations", name, body=body)
+    server.show(changed, _COLUMNS, as_json)
+    for quota, most in body["quotas"].items():
+        if most is not None and (used := changed.get("in_use", {}).get(quota, 0)) > most:
+            typer.echo(
+                f"Warning: the quota for {quota} is now {most}, and {used} are in use. "
+                "Nothing is removed, but requests for more will fail.",
+                err=True,
+            )
 
 
 @app.command()

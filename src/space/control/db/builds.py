@@ -1,13 +1,15 @@
 """Queries for template builds. A build's runner is the key of the advisory lock that its api holds."""
 
+from dataclasses import asdict
 from datetime import datetime, timedelta
 from uuid import UUID
 
 from space.control.db import sql
-from space.control.db.database import Connection
+from space.control.db.database import Connection, keyring_of
 from space.control.db.sql import RowMapper
-from space.control.records.builds import BuildRecord, BuildState
+from space.control.records.builds import BuildRecord, BuildState, SavedDockerfile
 from space.control.records.callers import PageRequest
+from space.control.records.encryption import DOCKERFILE
 from space.model import limits
 from space.model.errors import Conflict, NotFound, OperationFailed, RateLimited, SpaceError
 from space.model.template import names_image
@@ -89,6 +91,19 @@ async def get(connection: Connection, organization_id: UUID, build_id: str) -> B
     if not (build := await _BUILD.fetch_optional(connection, query, id=build_id, owner=organization_id)):
         raise NotFound(f"there is no build {build_id}")
     return build
+
+
+async def save_dockerfile(connection: Connection, build: BuildRecord, dockerfile: SavedDockerfile) -> None:
+    encrypted = DOCKERFILE.encrypt(keyring_of(connection), build.organization_id, asdict(dockerfile))
+    query = "UPDATE builds SET dockerfile = $dockerfile WHERE id = $build.id"
+    await sql.execute(connection, query, build=build, dockerfile=encrypted)
+
+
+async def get_dockerfile(connection: Connection, build: BuildRecord) -> SavedDockerfile:
+    query = "SELECT dockerfile FROM builds WHERE id = $build.id"
+    if not (stored := await sql.fetch_value(connection, query, build=build)):
+        raise NotFound(f"{build.id} has no saved Dockerfile")
+    return SavedDockerfile(**DOCKERFILE.decrypt(keyring_of(connection), build.organization_id, stored))
 
 
 async def list_page(connection: Connection, organization_id: UUID, page: PageRequest) -> list[BuildRecord]:

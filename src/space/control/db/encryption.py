@@ -10,6 +10,7 @@ from space.control.records.encryption import (
     BUILD_LOG,
     COMMAND,
     COMMAND_OUTPUT,
+    DOCKERFILE,
     ENV,
     EVERYONE,
     HISTORY,
@@ -53,6 +54,7 @@ _COLUMNS = (
         ("build_id", "sequence"),
         "(SELECT organization_id FROM builds WHERE id = build_id)",
     ),
+    _Column(DOCKERFILE, "builds", "dockerfile", ("id",), "organization_id", "dockerfile IS NOT NULL"),
     # Organizations that have the same template share its row.
     _Column(
         MANIFEST,

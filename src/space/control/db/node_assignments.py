@@ -6,6 +6,7 @@ from space.control.db import sql
 from space.control.db.database import Connection
 from space.control.db.sandboxes import IS_LIVE, SANDBOX
 from space.control.db.sql import RowMapper
+from space.control.db.waiters import WAITING
 from space.control.records.nodes import ExpectedMachine
 from space.control.records.sandboxes import SandboxRecord
 from space.model.errors import Conflict, ServiceUnavailable
@@ -51,12 +52,14 @@ async def list_ids(connection: Connection, node: str) -> list[str]:
     return await sql.fetch_column(connection, f"SELECT id FROM sandboxes WHERE {_ON_NODE}", node=node)
 
 
-async def count_machines(connection: Connection) -> dict[str, int]:
-    """Counts the sandboxes that have a machine, by node."""
-    query = (
-        "SELECT node, count(*) FROM sandboxes WHERE node IS NOT NULL AND state <> ALL ($states) GROUP BY node"
-    )
-    return {row[0]: row[1] for row in await sql.fetch_rows(connection, query, states=WITHOUT_MACHINE)}
+async def count_machines(connection: Connection) -> dict[str, tuple[int, int]]:
+    """Counts, by node, the sandboxes that have or need a machine, and those of them that wait for room."""
+    query = f"""
+        SELECT node, count(*), count(*) FILTER (WHERE id IN (SELECT sandbox_id FROM {WAITING}))
+        FROM sandboxes WHERE node IS NOT NULL AND state <> ALL ($states) GROUP BY node
+    """
+    rows = await sql.fetch_rows(connection, query, states=WITHOUT_MACHINE)
+    return {row[0]: (row[1], row[2]) for row in rows}
 
 
 async def list_expected_machines(connection: Connection, node: str) -> list[ExpectedMachine]:

@@ -28,6 +28,7 @@ _IN_SCOPE = """organization_id = $caller.organization_id AND (
     $caller.only_project::uuid IS NULL
     OR (SELECT project_id FROM sandboxes WHERE sandboxes.id = sandbox_id) = $caller.only_project
 )"""
+_IS_A_USERS = "(SELECT helper_for IS NULL FROM sandboxes WHERE sandboxes.id = sandbox_id)"
 _TRACE_KEYS = ("request_id", "traceparent")
 
 
@@ -51,11 +52,14 @@ async def list_page(
     page: PageRequest,
     sandbox_id: str | None,
     kind: OperationKind | None,
+    *,
+    includes_helpers: bool,
 ) -> list[OperationRecord]:
     # Each combination of filters is a statement of its own, so that each can use its own index.
     query = f"""
         {_SELECT} WHERE {_IN_SCOPE} AND {"sandbox_id = $id" if sandbox_id else "true"}
           AND {"kind = $kind" if kind else "true"} AND id < $page.before
+          AND {"true" if includes_helpers else _IS_A_USERS}
         ORDER BY id DESC LIMIT $page.limit
     """
     return await OPERATION.fetch_all(connection, query, caller=caller, page=page, id=sandbox_id, kind=kind)

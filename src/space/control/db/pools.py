@@ -46,11 +46,11 @@ async def delete(connection: Connection, pool_ids: list[UUID]) -> None:
 
 
 async def count_creates(connection: Connection, since: datetime) -> list[CreateCounts]:
-    """Counts the successful creates that a pool could have served."""
+    """Counts the users' successful creates that a pool could have served."""
     query = f"""
         SELECT {_COUNTS.columns} FROM operations JOIN sandboxes ON sandboxes.id = sandbox_id
         WHERE operations.id > $after AND kind = 'create_sandbox' AND operations.state = 'succeeded'
-          AND operations.snapshot_id IS NULL AND mounts = '[]'
+          AND operations.snapshot_id IS NULL AND mounts = '[]' AND host_mounts = '[]' AND helper_for IS NULL
         GROUP BY 1, 2, 3, 4, 5
     """
     return await _COUNTS.fetch_all(connection, query, after=IdKind.OPERATION.min_at(since))

@@ -7,7 +7,7 @@ from space.control.db import sql
 from space.control.db.database import Connection
 from space.control.db.sql import RowMapper
 from space.control.records.operations import OperationCause
-from space.control.records.waiters import NewWaiter, WaiterRecord
+from space.control.records.waiters import NewWaiter, WaiterGroup, WaiterRecord
 from space.model.errors import WAITING_FOR_ROOM
 from space.model.lifecycle import OperationKind
 
@@ -18,7 +18,17 @@ _WAITER = RowMapper(
     blocked_s="extract(epoch FROM now() - blocked_at)::float",
     earlier_blocked_s="coalesce(queue_turns.blocked_s, 0)",
 )
-_WAITING = """
+_GROUP = RowMapper(
+    WaiterGroup,
+    "operations",
+    organization="organizations.name",
+    count="count(*)",
+    memory_mib="sum(waiters.memory_mib)",
+    sandbox_id="(array_agg(sandbox_id ORDER BY position))[1]",
+    reason="(array_agg(reason ORDER BY blocked_at, position))[1]",
+    since="min(operations.created_at)",
+)
+WAITING = """
     waiters JOIN operations ON operations.id = operation_id
         AND operations.completed_at IS NULL AND NOT is_starting
 """
@@ -72,7 +82,7 @@ async def list_front(connection: Connection, limit: int) -> list[WaiterRecord]:
         SELECT {_WAITER.columns} FROM (
             SELECT waiters.*, organization_id, position, row_number() OVER (
                 PARTITION BY organization_id, is_wake, runtime, isolation, memory_mib, node ORDER BY position
-            ) AS place FROM {_WAITING}
+            ) AS place FROM {WAITING}
         ) AS waiters LEFT JOIN queue_turns USING (organization_id) WHERE place <= $limit
     """
     return await _WAITER.fetch_all(connection, query, limit=limit)
@@ -84,7 +94,7 @@ async def list_abandoned(connection: Connection) -> dict[str, OperationKind]:
     A fork's child holds up its parent's too.
     """
     query = f"""
-        SELECT operation_id, later.kind FROM {_WAITING},
+        SELECT operation_id, later.kind FROM {WAITING},
             unnest(ARRAY[operations.sandbox_id, operations.arguments ->> 'forked_from']) AS held (id),
             operations AS later
         WHERE later.sandbox_id = held.id AND later.completed_at IS NULL
@@ -97,7 +107,7 @@ async def list_abandoned(connection: Connection) -> dict[str, OperationKind]:
 async def find(connection: Connection, operation_id: str) -> tuple[str, float] | None:
     """Returns why the operation waits, and the seconds until its deadline."""
     query = f"""
-        SELECT reason, extract(epoch FROM ends_at - now())::float FROM {_WAITING} WHERE operation_id = $id
+        SELECT reason, extract(epoch FROM ends_at - now())::float FROM {WAITING} WHERE operation_id = $id
     """
     row = await sql.fetch_row(connection, query, id=operation_id)
     return (row[0], row[1]) if row else None
@@ -105,12 +115,26 @@ async def find(connection: Connection, operation_id: str) -> tuple[str, float] |
 
 async def list_messages(connection: Connection, sandbox_ids: list[str]) -> dict[str, str]:
     """Returns a message for each of the sandboxes that waits."""
-    query = f"SELECT sandbox_id, reason FROM {_WAITING} WHERE sandbox_id = ANY ($ids)"
+    query = f"SELECT sandbox_id, reason FROM {WAITING} WHERE sandbox_id = ANY ($ids)"
     return {
         row[0]: WAITING_FOR_ROOM + row[1] for row in await sql.fetch_rows(connection, query, ids=sandbox_ids)
     }
 
 
 async def count_by_kind(connection: Connection) -> dict[OperationKind, int]:
-    query = f"SELECT kind, count(*) FROM {_WAITING} GROUP BY 1"
+    query = f"SELECT kind, count(*) FROM {WAITING} GROUP BY 1"
     return {OperationKind(row[0]): row[1] for row in await sql.fetch_rows(connection, query)}
+
+
+async def list_groups(
+    connection: Connection, organization_id: UUID | None, project_id: UUID | None
+) -> list[WaiterGroup]:
+    """Returns the longest wait first. None stands for every organization, or every project."""
+    query = f"""
+        SELECT {_GROUP.columns} FROM {WAITING}
+        JOIN sandboxes ON sandboxes.id = sandbox_id
+        JOIN organizations ON organizations.id = operations.organization_id
+        WHERE coalesce(organizations.id = $owner, true) AND coalesce(project_id = $project_id, true)
+        GROUP BY 1, 2 ORDER BY since
+    """
+    return await _GROUP.fetch_all(connection, query, owner=organization_id, project_id=project_id)

@@ -35,10 +35,13 @@ def report(span: tracing.Span, lease: OperationLease, ended: OperationRecord) ->
         span.attributes["space.node"] = lease.location.node
     if ended.result and (path := ended.result.details.start):
         span.attributes["space.path"] = path.value
-        metrics.CREATES.labels(path, lease.sandbox.runtime).observe(lag_s + took_s)
-    metrics.OPERATIONS.labels(kind, ended.state).inc()
-    metrics.OPERATION_LAG.labels(kind).observe(lag_s)
-    metrics.OPERATION_TIME.labels(kind).observe(took_s)
+        if not lease.sandbox.helper_for:
+            metrics.CREATES.labels(path, lease.sandbox.runtime).observe(lag_s + took_s)
+    # A build's or a volume's sandbox is no user's, but its failures still count in a sum over all kinds.
+    label = f"helper_{kind}" if lease.sandbox.helper_for else kind
+    metrics.OPERATIONS.labels(label, ended.state).inc()
+    metrics.OPERATION_LAG.labels(label).observe(lag_s)
+    metrics.OPERATION_TIME.labels(label).observe(took_s)
     if span.failure:  # Its message may quote a guest. The operation keeps that, for its owner.
         logger.warning("%s failed after %.3f s: %s", kind, took_s, span.failure)
     else:

@@ -45,6 +45,15 @@ class BuildRecord:
 
 
 @dataclass(frozen=True)
+class SavedDockerfile:
+    """What a build keeps of its request, so that it can be edited and built again."""
+
+    text: str
+    other_fields: list[str]
+    """The names of the request's fields that were not kept."""
+
+
+@dataclass(frozen=True)
 class ImportStatus:
     """The template of an image that has been imported, or else the build that imports it."""
 

@@ -45,6 +45,7 @@ COMMAND = FieldCipher("command")
 HISTORY = FieldCipher("history of commands")
 COMMAND_OUTPUT = FieldCipher("command output")
 BUILD_LOG = FieldCipher("build log")
+DOCKERFILE = FieldCipher("Dockerfile")
 MANIFEST = FieldCipher("template manifest")
 
 

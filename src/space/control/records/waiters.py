@@ -1,8 +1,10 @@
 """Operations that wait for room."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from uuid import UUID
 
+from space.model.lifecycle import OperationKind
 from space.model.runtimes import Isolation
 
 
@@ -51,3 +53,18 @@ class WaiterRecord:
     @property
     def needs(self) -> Needs:
         return Needs(self.runtime, self.isolation, self.memory_mib, self.node)
+
+
+@dataclass(frozen=True)
+class WaiterGroup:
+    """One organization's waiters of one kind."""
+
+    organization: str
+    kind: OperationKind
+    count: int
+    memory_mib: int
+    sandbox_id: str
+    """The oldest."""
+    reason: str
+    """That of the first to be refused. The others only say that they are behind it."""
+    since: datetime

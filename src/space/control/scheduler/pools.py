@@ -46,14 +46,14 @@ class PoolEntry:
     """None for the settings' own."""
     setting: PoolSetting
     outcome: WantedPool | SpaceError
-    organization: str | None = None
+    organization: str
 
     @property
     def identity(self) -> object:
         """Equal for pools of the same kind of machine."""
         if isinstance(self.outcome, WantedPool):
             return self.outcome.key
-        return self.setting.model_copy(update={"size": 0})
+        return self.organization, self.setting.model_copy(update={"size": 0})
 
 
 async def wanted_pools(

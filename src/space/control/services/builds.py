@@ -17,8 +17,16 @@ from space.control.db import (
     snapshots,
     templates,
 )
+from space.control.db.database import Connection
 from space.control.notifications import Notifications, Subscription
-from space.control.records.builds import BuildRecord, BuildState, ImportStatus, PendingBuild, PendingUpload
+from space.control.records.builds import (
+    BuildRecord,
+    BuildState,
+    ImportStatus,
+    PendingBuild,
+    PendingUpload,
+    SavedDockerfile,
+)
 from space.control.records.callers import Caller, IdempotencyKey, PageRequest
 from space.control.records.templates import ImageRequest, VariantRecord
 from space.control.services.base import Service, query
@@ -28,6 +36,8 @@ from space.control.services.templates import add_tags
 from space.model.errors import Conflict, InvalidRequest, NotFound, OperationFailed, SpaceError
 from space.model.ids import IdKind
 from space.model.images import ImageName
+from space.model.sandbox_names import NAME_TAKEN
+from space.model.template import STOCK_NAMES
 from space.model.tenancy import Quota
 
 _CHECK_EVERY_S = 0.5
@@ -39,6 +49,7 @@ class BuildService(Service):
     _build_steps: BuildStepRouter
 
     list_page = query(builds.list_page)
+    get_dockerfile = query(builds.get_dockerfile)
     append_log = query(build_logs.append)
     list_log_lines = query(build_logs.list_lines)
     find_cached = query(build_cache.find)
@@ -55,14 +66,28 @@ class BuildService(Service):
         return await self._database.run(builds.get, caller.organization_id, build_id)
 
     async def create(
-        self, caller: Caller, new: NewBuild, template: str, is_stock: bool, key: IdempotencyKey | None
+        self,
+        caller: Caller,
+        new: NewBuild,
+        template: str,
+        is_stock: bool,
+        key: IdempotencyKey | None,
+        *,
+        may_replace: bool,
+        dockerfile: SavedDockerfile | None,
     ) -> BuildRecord:
         """Returns an earlier build if the request is a repeat, or the stock template is being built."""
         owner = caller.organization_id
         async with self._database.transaction() as connection:
             if earlier_id := await idempotency.claim(connection, key, new.id):
                 return await builds.get(connection, owner, earlier_id)
+            if not may_replace:
+                if any(each.template == template for each in await builds.lock_unfinished(connection, owner)):
+                    raise Conflict(f"{template} is being built already", field="template", reason=NAME_TAKEN)
+                await _require_new_name(connection, owner, template)
             build = await builds.insert(connection, owner, new.id, template, is_stock, new.runner)
+            if dockerfile:
+                await builds.save_dockerfile(connection, build, dockerfile)
             await quotas.enforce(connection, owner, Quota.STORAGE)
         return build
 
@@ -89,7 +114,9 @@ class BuildService(Service):
             await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
         return ImportStatus(build_id=found.awaited.build_id, is_shared=found.awaited.build_id != new.id)
 
-    async def succeed(self, caller: Caller, build_id: str, digest: str, names: list[str] | ImageName) -> None:
+    async def succeed(
+        self, caller: Caller, build_id: str, digest: str, names: list[str] | ImageName, *, may_replace: bool
+    ) -> None:
         """Ends the build and names its template, unless the build has been canceled."""
         async with self._database.transaction() as connection:
             if await builds.finish(connection, build_id, BuildState.SUCCEEDED, digest, None):
@@ -98,6 +125,8 @@ class BuildService(Service):
                     await images.upsert(connection, caller.organization_id, names, digest)
                     await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
                 else:
+                    if not may_replace:  # The name may have been given to another during the build.
+                        await _require_new_name(connection, caller.organization_id, names[0])
                     await add_tags(connection, caller, names, digest)
         self._notifications.publish(build_id)
 
@@ -181,3 +210,15 @@ class BuildService(Service):
     async def upload_announced(self, upload: PendingUpload, parts: AsyncIterable[bytes]) -> None:
         digest = await self._build_steps.put_blob(upload.organization_id, parts)
         await self._database.run(pending_uploads.update_digest, upload, digest)
+
+
+async def _require_new_name(connection: Connection, owner: UUID, template: str) -> None:
+    """Raises Conflict if `NAME:TAG` means something to the organization, even a template not yet built."""
+    name, _, tag = template.partition(":")
+    tagged = [
+        each for each in await templates.list_variants(connection, owner, name=name) if tag in each.tags
+    ]
+    if any(each.is_own for each in tagged):
+        raise Conflict(f"there is already a template {template}", field="template", reason=NAME_TAKEN)
+    if tagged or (name in STOCK_NAMES and tag == "latest"):
+        raise Conflict(f"the template {template} comes with the server", field="template", reason=NAME_TAKEN)

@@ -52,11 +52,10 @@ class NodeService(Service):
         counts = await self._database.run(node_assignments.count_machines)
         statuses = []
         for record in records:
-            node, count = self._fleet.nodes.get(record.name), counts.get(record.name, 0)
+            node, (count, waiting) = self._fleet.nodes.get(record.name), counts.get(record.name, (0, 0))
             state = _state(record, count, is_reachable=node in self._fleet.reachable_nodes())
-            statuses.append(
-                NodeStatus(record, state, node.description.runtimes.usable if node else [], count)
-            )
+            runtimes = node.description.runtimes.usable if node else []
+            statuses.append(NodeStatus(record, state, runtimes, count - waiting))
         return statuses
 
     async def set_scheduling(self, name: str, *, is_cordoned: bool, is_draining: bool) -> NodeStatus:

@@ -21,6 +21,7 @@ class OperationService(Service):
 
     list_page = query(operations.list_page)
     list_unfinished = query(operations.list_unfinished)
+    list_waiting = query(waiters.list_groups)
 
     async def get(self, caller: Caller, operation_id: str) -> OperationRecord:
         operation_id = IdKind.OPERATION.parse(operation_id, "operation_id")

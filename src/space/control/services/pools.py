@@ -7,6 +7,7 @@ from uuid import UUID
 from space.control.db import pools
 from space.control.db.database import Connection
 from space.control.fleet import Fleet
+from space.control.records.tenancy import OrganizationRecord
 from space.control.scheduler.interface import Scheduler
 from space.control.scheduler.pools import (
     Depth,
@@ -18,8 +19,9 @@ from space.control.scheduler.pools import (
     try_resolve,
 )
 from space.control.services.base import Service
-from space.model.errors import NotFound, SpaceError
+from space.model.errors import Conflict, InvalidRequest, NotFound, SpaceError
 from space.model.shape import Shape
+from space.model.template import STOCK_NAMES
 from space.settings import PoolSetting, Settings
 
 _HITS_WITHIN = timedelta(hours=1)
@@ -61,26 +63,65 @@ class PoolService(Service):
 
         return list(map(status_of, entries))
 
-    async def put(self, owner: UUID, setting: PoolSetting) -> None:
-        """Stores a pool, replacing any for the same kind of machine."""
+    async def put(self, owner: OrganizationRecord, setting: PoolSetting, *, may_replace: bool) -> None:
+        """Stores a pool, whose size then overrides that of any other for the same kind of machine."""
         async with self._database.transaction() as connection:
-            await resolve(connection, self._fleet, self._settings, owner, setting)
-            await self._remove(connection, owner, setting)
-            await pools.insert(connection, owner, setting)
-
-    async def delete(self, owner: UUID, setting: PoolSetting) -> None:
-        async with self._database.transaction() as connection:
-            if not await self._remove(connection, owner, setting):
-                raise NotFound(
-                    f"no such pool of {setting.template} has been set; "
-                    "to empty one that comes from the settings, set its size to 0"
+            try:
+                await resolve(connection, self._fleet, self._settings, owner.id, setting)
+            except InvalidRequest as error:
+                name = setting.template.removesuffix(":latest")
+                if name in STOCK_NAMES and error.details.get("field") == "template":
+                    raise InvalidRequest(
+                        f"{name} is built at its first use, and {owner.name} has not used it yet",
+                        field="template",
+                    ) from None
+                raise
+            alike = await self._lock_alike(connection, owner, setting)
+            if alike and not may_replace:
+                current = alike[-1]
+                raise Conflict(
+                    f"there is already a pool of such sandboxes: {current.setting.template} "
+                    f"of the organization {current.organization}, with size {current.setting.size}",
                 )
+            await pools.delete(connection, _stored_ids(alike, owner))
+            await pools.insert(connection, owner.id, setting)
 
-    async def _remove(self, connection: Connection, owner: UUID, setting: PoolSetting) -> bool:
+    async def resize(self, owner: OrganizationRecord, setting: PoolSetting) -> None:
+        """Changes only the size. Whatever the pool leaves to its template still follows that."""
+        async with self._database.transaction() as connection:
+            alike = await self._lock_alike(connection, owner, setting)
+            if not (own := [entry for entry in alike if entry.organization == owner.name]):
+                raise _missing(owner, setting, alike)
+            await pools.delete(connection, _stored_ids(own, owner))
+            resized = own[-1].setting.model_copy(update={"size": setting.size})
+            await pools.insert(connection, owner.id, resized)
+
+    async def delete(self, owner: OrganizationRecord, setting: PoolSetting) -> None:
+        async with self._database.transaction() as connection:
+            alike = await self._lock_alike(connection, owner, setting)
+            if not (ids := _stored_ids(alike, owner)):
+                raise _missing(owner, setting, alike)
+            await pools.delete(connection, ids)
+
+    async def _lock_alike(
+        self, connection: Connection, owner: OrganizationRecord, setting: PoolSetting
+    ) -> list[PoolEntry]:
+        """Returns every organization's pools for this kind of machine. The last is the one in effect."""
         await pools.lock_table(connection)
-        outcome = await try_resolve(connection, self._fleet, self._settings, owner, setting)
-        identity = PoolEntry(None, setting, outcome).identity
+        outcome = await try_resolve(connection, self._fleet, self._settings, owner.id, setting)
+        identity = PoolEntry(None, setting, outcome, owner.name).identity
         entries = await list_entries(connection, self._fleet, self._settings)
-        same = [entry.id for entry in entries if entry.id and entry.identity == identity]
-        await pools.delete(connection, same)
-        return bool(same)
+        return [entry for entry in entries if entry.identity == identity]
+
+
+def _stored_ids(entries: list[PoolEntry], owner: OrganizationRecord) -> list[UUID]:
+    return [entry.id for entry in entries if entry.id and entry.organization == owner.name]
+
+
+def _missing(owner: OrganizationRecord, setting: PoolSetting, alike: list[PoolEntry]) -> NotFound:
+    message = f"no such pool of {setting.template} has been set for the organization {owner.name}"
+    if alike and alike[-1].organization != owner.name:
+        message += f"; that pool belongs to {alike[-1].organization}"
+    elif alike:
+        message += "; to empty one that comes from the settings, set its size to 0"
+    return NotFound(message)

@@ -25,6 +25,7 @@ class Node(BaseModel):
     name: str
     state: NodeState
     problem: str | None = Field(description="Why it is unfit.")
+    is_cordoned: bool = Field(description="By a cordon or a drain, whatever else its state says.")
     address: str | None
     runtimes: list[str]
     environments: list[str]

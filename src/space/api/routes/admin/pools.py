@@ -34,11 +34,15 @@ class PoolSelector(Body):
 
     def setting(self, size: int) -> PoolSetting:
         Reference.parse(self.template)
-        return PoolSetting(**self.model_dump(exclude={"organization", "size"}), size=size)
+        return PoolSetting(**self.model_dump(include=set(PoolSetting.model_fields) - {"size"}), size=size)
 
 
-class SetPool(PoolSelector):
+class ResizePool(PoolSelector):
     size: int = Field(ge=0, le=limits.MAX_POOL_SIZE, description="On each host; on Kubernetes, in all.")
+
+
+class SetPool(ResizePool):
+    replace: bool = Field(True, description="If false, it is a 409 if such sandboxes have a pool already.")
 
 
 class Pool(BaseModel):
@@ -50,7 +54,7 @@ class Pool(BaseModel):
     disk_mib: int | None
     size: int
     ready: int
-    hits: int = Field(description="Creates of the last hour that got one of its machines.")
+    hits: int = Field(description="Users' creates of the last hour that got one of its machines.")
     misses: int
     hit_rate: float | None
     source: Literal["settings", "api"]
@@ -86,14 +90,25 @@ async def set_pool(
     body: SetPool,
 ) -> Ok:
     """Set a pool's size, over any that the settings give it. It begins to fill within seconds."""
-    subject.set(body.template)
-    owner = (await tenancy.get_organization(caller, body.organization)).id
-    if owner == caller.organization_id and (awaited := await builder.stock_build(caller, body.template)):
+    owner = await tenancy.get_organization(caller, body.organization)
+    subject.set(body.template, owner.id)
+    if owner.id == caller.organization_id and (awaited := await builder.stock_build(caller, body.template)):
         raise FailedPrecondition(
             f"{body.template} is being built first; set its pool when {awaited.build_id} has ended",
             build_id=awaited.build_id,
         )
-    await pools.put(owner, body.setting(body.size))
+    await pools.put(owner, body.setting(body.size), may_replace=body.replace)
+    return Ok()
+
+
+@router.patch("/pools", openapi_extra=INCUBATING)
+async def resize_pool(
+    tenancy: Tenancy, pools: Pools, caller: CurrentCaller, subject: Subject, body: ResizePool
+) -> Ok:
+    """Change the size of a pool that the organization has, and nothing else about it."""
+    owner = await tenancy.get_organization(caller, body.organization)
+    subject.set(body.template, owner.id)
+    await pools.resize(owner, body.setting(body.size))
     return Ok()
 
 
@@ -106,7 +121,7 @@ async def delete_pool(
     selector: Annotated[PoolSelector, Query()],
 ) -> Ok:
     """Delete a pool that was set through the API. If the settings have one, their size applies again."""
-    subject.set(selector.template)
     owner = await tenancy.get_organization(caller, selector.organization)
-    await pools.delete(owner.id, selector.setting(0))
+    subject.set(selector.template, owner.id)
+    await pools.delete(owner, selector.setting(0))
     return Ok()

@@ -60,12 +60,13 @@ class CreateOrganization(Limits):
 class Organization(BaseModel):
     name: str
     quotas: Quotas
+    in_use: dict[str, int] = Field(description="At this moment, by the names of the quotas.")
     requests_per_second: int | None
     created_at: datetime
 
     @classmethod
-    def of(cls, row: OrganizationRecord) -> Self:
-        return cls.model_validate(vars(row))
+    async def of(cls, row: OrganizationRecord, tenancy: Tenancy) -> Self:
+        return cls.model_validate(vars(row) | {"in_use": await tenancy.get_current_usage(row.id)})
 
 
 class CreateProject(Body):
@@ -108,7 +109,7 @@ async def create_organization(tenancy: Tenancy, subject: Subject, body: CreateOr
     """Create an organization, with a project named default."""
     created = await tenancy.create_organization(body.name, body.changes())
     subject.set(created.name, created.id)
-    return Organization.of(created)
+    return await Organization.of(created, tenancy)
 
 
 @organizations_router.get("/organizations", openapi_extra=INCUBATING)
@@ -117,7 +118,7 @@ async def list_organizations(tenancy: Tenancy, limit: Limit = 0, cursor: Cursor 
     paging = Paging("organizations", limit, cursor)
     rows = await tenancy.list_organizations(paging.last_uuid or UUID(int=0), paging.limit)
     ids = {row.name: str(row.id) for row in rows}
-    return paging.page(list(map(Organization.of, rows)), lambda each: ids[each.name])
+    return paging.page([await Organization.of(row, tenancy) for row in rows], lambda each: ids[each.name])
 
 
 @organizations_router.patch("/organizations/{name}", openapi_extra=INCUBATING)
@@ -125,7 +126,7 @@ async def limit_organization(tenancy: Tenancy, subject: Subject, name: Name, bod
     """Change an organization's limits. Resources that it already holds are not affected."""
     changed = await tenancy.update_limits(name, body.changes())
     subject.set(" ".join(f"{what}={value}" for what, value in body.changes().items()), changed.id)
-    return Organization.of(changed)
+    return await Organization.of(changed, tenancy)
 
 
 @organizations_router.delete("/organizations/{name}", openapi_extra=INCUBATING)

@@ -1,0 +1,2 @@
+-- An encrypted SavedDockerfile. Null for a build from another source.
+ALTER TABLE builds ADD COLUMN dockerfile jsonb;
