@@ -83,3 +83,14 @@ def test_the_egress_log_can_be_read_newest_first(server):
     oldest = everything(server, "/v1/egress-events", sandbox_id=sandbox.id)
     assert {"one.test", "two.test"} <= {event["name"] for event in oldest}
     assert everything(server, "/v1/egress-events", sandbox_id=sandbox.id, order="newest") == oldest[::-1]
+
+
+def test_lifecycle_events_can_be_read_newest_first(server):
+    with server.client.create() as sandbox:
+        path = f"/v1/sandboxes/{sandbox.id}/lifecycle-events"
+    eventually(lambda: "delete_sandbox" in server.http.get(path).text, "the deletion")
+    oldest = everything(server, path)
+    assert len(oldest) > 3
+    assert everything(server, path, order="newest") == oldest[::-1]
+    assert everything(server, path, order="newest", after=oldest[1]["sequence"]) == oldest[:1:-1]
+    assert server.http.get(path, params={"order": "newest", "after": "now"}).status_code == 400

@@ -26,6 +26,7 @@ from tests.harness.waiting import eventually
 
 def test_an_idle_one_wakes_on_its_next_call_and_a_busy_one_by_itself(server):
     sandbox = server.client.create(memory_mib=256)
+    (command := sandbox.spawn("true")).wait()
 
     def suspend_as(effect):
         sandbox.suspend()
@@ -34,6 +35,9 @@ def test_an_idle_one_wakes_on_its_next_call_and_a_busy_one_by_itself(server):
 
     suspend_as("suspended_idle")
     assert server.http.get(f"/sandboxes/{e2b_id(sandbox.id)}").json()["state"] == "running"
+    for rest in ("", f"/{command.id}/output"):
+        look = server.http.get(f"/v1/sandboxes/{sandbox.id}/commands{rest}", params={"passive": True})
+        assert (look.status_code, "to free memory" in look.text) == (409, True)
     assert sandbox.info().state == "suspended"
     assert sandbox.run("echo here").stdout == "here\n"
 

@@ -175,6 +175,8 @@ COMPOSE_START_TIMEOUT_S = 600
 
 MAX_DESTINATIONS = 1024
 """Destinations in one list of a policy."""
+MAX_RULES_PER_EDIT = 64
+"""Rules that one edit of a policy adds to each list."""
 MAX_PROFILES = 32
 """Profiles in a policy."""
 MAX_CREDENTIAL_RULES = 64

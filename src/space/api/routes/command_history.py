@@ -15,8 +15,9 @@ from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas import responses
 from space.api.schemas.commands import BackgroundProcess, CommandInfo, KillBackgroundProcess, OutputPage
 from space.api.schemas.fields import PASSIVE, DurationOrZero, reject_misspelt_query
+from space.control.records.sandboxes import SandboxRecord
 from space.dataplane.disconnect import while_connected
-from space.model import limits
+from space.model import lifecycle, limits
 from space.model.durations import parse_duration
 from space.model.idle import ActivitySource
 from space.model.ids import IdKind
@@ -29,6 +30,9 @@ _COMMANDS = "/sandboxes/{sandbox_id}/commands"
 _BACKGROUND = "/sandboxes/{sandbox_id}/background-processes"
 
 Wait = Annotated[DurationOrZero, Query(description="Such as `30s`. At most 5 minutes count.")]
+Passive = Annotated[
+    bool, Query(description="Fail with 409 instead of waking a sandbox that its host suspended for memory.")
+]
 
 
 @router.get(_COMMANDS, openapi_extra=INCUBATING)
@@ -43,10 +47,13 @@ async def list_commands(
     ] = None,
     limit: Limit = 0,
     cursor: Cursor = None,
+    passive: Passive = False,
 ) -> responses.Page[CommandInfo]:
     """List the sandbox's history of commands, newest first. It is not woken."""
-    reject_misspelt_query(request, "state", "since", "limit", "cursor", status="state")
+    reject_misspelt_query(request, "state", "since", "limit", "cursor", "passive", status="state")
     sandbox, paging = await sandboxes.get(sandbox_id), Paging("commands", limit, cursor)
+    if passive:
+        _refuse_to_wake(sandbox)
     since_s = max(since.timestamp(), 0) if since else None
     records = await commands.list_page(
         sandbox, HistoryQuery(paging.limit, paging.last_id, since_s, bool(state))
@@ -81,10 +88,13 @@ async def get_command_output(
         int, Query(gt=-(2**53), lt=2**53, description="In bytes. A negative one counts from the end.")
     ] = 0,
     wait: Wait = "0s",
+    passive: Passive = False,
 ) -> OutputPage:
     """Get a page of a command's output so far. With `wait`, the response waits until there is some."""
-    reject_misspelt_query(request, "offset", "wait", timeout="wait", after="offset", tail="offset")
+    reject_misspelt_query(request, "offset", "wait", "passive", timeout="wait", after="offset", tail="offset")
     sandbox, process_id = await sandboxes.get(sandbox_id), IdKind.SESSION.parse(process_id, "process_id")
+    if passive:
+        _refuse_to_wake(sandbox)
     record = await while_connected(request.receive, commands.get(sandbox, process_id, offset, _seconds(wait)))
     return OutputPage.of(record, offset)
 
@@ -117,6 +127,13 @@ async def kill_background_process(
     agent = await guests.running_agent(await sandboxes.get(sandbox_id))
     await agent.signal_background(pid, (body or KillBackgroundProcess()).signal)
     return responses.Ok()
+
+
+def _refuse_to_wake(sandbox: SandboxRecord) -> None:
+    """Such a suspension saves no copy of the history, so only the guest could answer."""
+    if sandbox.is_away_for_memory:
+        message = "the sandbox was suspended to free memory, and only its guest has its history"
+        raise lifecycle.conflict(message, "sandbox_not_running", sandbox.state, sandbox.id)
 
 
 def _seconds(wait: str) -> float:

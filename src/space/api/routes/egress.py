@@ -6,17 +6,19 @@ from typing import Annotated, Literal, Self
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
-from space.api.dependencies import CurrentCaller, Egress, Sandboxes
+from space.api.dependencies import CurrentCaller, Egress, Idempotency, Lifecycle, Prefer, Sandboxes
 from space.api.middleware.auth import management_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
 from space.api.schemas.fields import reject_misspelt_query
-from space.api.schemas.responses import Page
+from space.api.schemas.responses import Accepted, Page
 from space.control.records.events import EgressEventRecord, EgressFilter
+from space.control.services.lifecycle import SandboxUpdate
 from space.control.services.sandboxes import parse_sandbox_id
 from space.model.digests import digest_of, hex_of
 from space.model.egress.decision import DecisionReason
 from space.model.egress.destinations import Destination
+from space.model.egress.edits import PolicyEdit
 from space.model.egress.policy import Policy
 from space.model.errors import NotFound
 
@@ -60,6 +62,20 @@ async def get_network_policy(
         raise NotFound("the sandbox has no network policy, and so no network", reason="no_policy")
     response.headers["ETag"] = f'"{hex_of(digest_of(stored.document))[:32]}"'
     return stored.parse()
+
+
+@router.patch("/sandboxes/{sandbox_id}/network-policy", status_code=202, openapi_extra=INCUBATING)
+async def edit_network_policy(
+    lifecycle: Lifecycle,
+    caller: CurrentCaller,
+    sandbox_id: str,
+    body: PolicyEdit,
+    idempotency: Idempotency,
+    prefer: Prefer,
+) -> Accepted:
+    """Add or remove single rules, and keep the rest. It fails with 409 if a new rule would be overruled."""
+    change = SandboxUpdate(network_policy=body)
+    return await prefer.accepted(await lifecycle.update(caller, sandbox_id, change, idempotency.key(body)))
 
 
 @router.get("/sandboxes/{sandbox_id}/network-policy/suggestion", openapi_extra=INCUBATING)

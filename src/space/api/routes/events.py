@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query, Request
 from fastapi.responses import StreamingResponse
@@ -20,6 +20,7 @@ from space.control.records.events import EventFilter, EventRecord
 from space.control.services.events import EventService
 from space.dataplane.events import DESCRIPTION, HEADERS, MEDIA_TYPE
 from space.dataplane.tokens import bearer
+from space.model.errors import InvalidRequest
 
 router = management_router("events")
 
@@ -71,13 +72,21 @@ async def list_sandbox_events(
     caller: CurrentCaller,
     sandbox_id: str,
     after: After = None,
+    order: Literal["oldest", "newest"] = "oldest",
     limit: Limit = 0,
     cursor: Cursor = None,
     last_event_id: LastEventId = None,
 ) -> PageOrStream:
     """List or stream one sandbox's lifecycle events, even after its deletion."""
     wanted = await events.filter_for_sandbox(caller, sandbox_id)
-    return await _respond(request, events, wanted, last_event_id or after, limit, cursor)
+    if order == "oldest":
+        return await _respond(request, events, wanted, last_event_id or after, limit, cursor)
+    if _wants_stream(request) or after == "now":
+        raise InvalidRequest("a stream, and after=now, go only with the order oldest", field="order")
+    reject_misspelt_query(request, "after", "order", "limit", "cursor")
+    paging = Paging("newest lifecycle events", limit, cursor)
+    found = await events.list_newest(wanted, int(after or 0), paging.last_number or None, paging.limit)
+    return _page(paging, found)
 
 
 @router.get("/operations/{operation_id}/events", **_ROUTE)
@@ -101,10 +110,18 @@ async def _respond(
     paging = Paging("lifecycle events", limit, cursor)
     reject_misspelt_query(request, "metadata", "after", "limit", "cursor")
     sequence = await events.latest_sequence() if after == "now" else max(int(after or 0), paging.last_number)
-    if MEDIA_TYPE in request.headers.get("accept", "").lower():
+    if _wants_stream(request):
         stream = _encode(events.follow(wanted, sequence, str(bearer(request))))
         return StreamingResponse(stream, headers=HEADERS | {"X-After": str(sequence)}, media_type=MEDIA_TYPE)
     found, _ = await events.list_page(wanted, sequence, paging.limit)
+    return _page(paging, found)
+
+
+def _wants_stream(request: Request) -> bool:
+    return MEDIA_TYPE in request.headers.get("accept", "").lower()
+
+
+def _page(paging: Paging, found: list[EventRecord]) -> Page[LifecycleEvent]:
     return paging.page([LifecycleEvent(**vars(event)) for event in found], lambda event: str(event.sequence))
 
 

@@ -48,3 +48,20 @@ async def list_page(
         **metadata_filter(wanted.metadata),
     )
     return found, found[-1].sequence if len(found) == limit else max(highest, after)
+
+
+async def list_newest(
+    connection: Connection, wanted: EventFilter, after: int, before: int | None, limit: int
+) -> list[EventRecord]:
+    """Returns one sandbox's events between two sequence numbers, newest first."""
+    highest = await assign_sequences(connection)
+    query = f"""
+        SELECT {_EVENT.columns} FROM lifecycle_events AS events JOIN sandboxes ON sandboxes.id = sandbox_id
+        WHERE events.organization_id = $wanted.caller.organization_id AND sandbox_id = $wanted.sandbox_id
+          AND sequence > $after AND sequence < $before
+          AND coalesce(project_id = $wanted.caller.only_project, true)
+        ORDER BY sequence DESC LIMIT $limit
+    """
+    return await _EVENT.fetch_all(
+        connection, query, wanted=wanted, after=after, before=before or highest + 1, limit=limit
+    )

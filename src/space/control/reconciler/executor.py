@@ -106,7 +106,7 @@ class OperationExecutor:
             await self._connect(lease, is_new=True)
         else:  # All that the gateway will do is refuse, and until then the guest's connections wait.
             self._tasks.start(self._connect_afterwards(lease), f"network of {lease.sandbox.id}")
-        return outcome
+        return _with_warning(outcome, lease.operation.arguments.warning)
 
     async def _connect_afterwards(self, lease: OperationLease) -> None:
         """Lets the commit that the caller waits for go first."""
@@ -195,7 +195,7 @@ class OperationExecutor:
         if outcome.shape:
             with suppress(SpaceError):  # The row must get the new machine's size, whatever happens now.
                 await self._connect(lease, is_new=False)
-        return outcome
+        return _with_warning(outcome, lease.operation.arguments.warning)
 
     async def _pause(self, lease: OperationLease) -> Outcome:
         await (await self._node(lease)).worker.call(calls.Pause(lease.fencing_token))

@@ -55,7 +55,7 @@ class OperationArguments:
     is_live_resize: bool = False
     """Whether an update is to give the running sandbox its `size` at once."""
     warning: str | None = None
-    """Copied to a start's result."""
+    """Copied to the result of a create, an update or a start."""
     trace: dict[str, str] = field(default_factory=dict)
     """The tracing context of the request."""
 

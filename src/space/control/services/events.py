@@ -23,6 +23,7 @@ class EventService(Service):
     _notifications: Notifications
 
     list_page = query(events.list_page)
+    list_newest = query(events.list_newest)
     latest_sequence = query(events.assign_sequences)
 
     async def filter_for_sandbox(self, caller: Caller, sandbox_id: str) -> EventFilter:

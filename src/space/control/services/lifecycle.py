@@ -24,7 +24,8 @@ from space.control.services.egress import EgressService
 from space.control.services.sandboxes import parse_sandbox_id, resolve_policy
 from space.model import lifecycle
 from space.model.deadlines import Deadline
-from space.model.egress.policy import Policy
+from space.model.egress.edits import PolicyEdit, overruled_warning
+from space.model.egress.policy import CLOSED, Policy
 from space.model.errors import FailedPrecondition, NotFound
 from space.model.idle import IdlePolicy
 from space.model.ids import IdKind
@@ -44,7 +45,7 @@ class SandboxUpdate:
     """None leaves a part as it is."""
 
     metadata: Metadata | None = None
-    network_policy: Policy | Literal["template default"] | None = None
+    network_policy: Policy | PolicyEdit | Literal["template default"] | None = None
     idle_policy: IdlePolicy | Literal["template default"] | None = None
     e2b: E2bEgress | None = None
     resources: ResourceRequest | None = None
@@ -158,6 +159,8 @@ class LifecycleService(Service):
             stored = sandbox.network_policy
             if requested := change.network_policy:
                 manifest = await templates.get_manifest(connection, sandbox.template_digest)
+                if isinstance(requested, PolicyEdit):
+                    requested = requested.apply(stored.parse() if stored else CLOSED)
                 policy = requested if isinstance(requested, Policy) else None
                 stored = await resolve_policy(connection, self._egress, policy, manifest)
             await sandboxes.update_metadata_and_policy(connection, sandbox.id, change.metadata, stored)
@@ -174,6 +177,8 @@ class LifecycleService(Service):
             with suppress(NotFound):  # A repeated request still gets its first reply.
                 sandbox = await self._database.run(sandboxes.get, caller, parse_sandbox_id(sandbox_id))
                 arguments = await resizes.plan(self._fleet, sandbox, change.resources)
+        if isinstance(change.network_policy, Policy):
+            arguments = replace(arguments, warning=overruled_warning(change.network_policy))
         return await self._submit(
             caller, sandbox_id, key, NewOperation(OperationKind.UPDATE, arguments), queue
         )

@@ -40,6 +40,7 @@ from space.control.services.egress import EgressService
 from space.control.services.volumes import lock_for_mounts
 from space.model import limits
 from space.model.deadlines import Deadline
+from space.model.egress.edits import overruled_warning
 from space.model.egress.policy import Policy
 from space.model.errors import Conflict, FailedPrecondition, InvalidRequest, ServiceUnavailable
 from space.model.host_mounts import HostMountRequest
@@ -181,6 +182,7 @@ class SandboxService(Service):
             arguments = OperationArguments(
                 queue_timeout_s=request.queue_timeout_s,
                 build_id=request.awaited.build_id if request.awaited else None,
+                warning=overruled_warning(request.network_policy) if request.network_policy else None,
             )
             # The commit that finishes a quick create then makes this one durable too.
             defers_flush = request.caller_waits and not count and not request.awaited

@@ -7,6 +7,7 @@ import select
 import struct
 import termios
 
+from space.guest.process.terminals import reads_keys
 from space.guest.protocol import CallError
 
 _REMEMBERED_WRITERS = 64
@@ -57,6 +58,9 @@ class Stdin:
             raise CallError("invalid_request", "the command has no terminal")
         if not self._file.closed:
             set_size(self._file.fileno(), columns, rows)
+
+    def reads_keys(self) -> bool:
+        return self._is_terminal and not self._file.closed and reads_keys(self._file.fileno())
 
     def close(self) -> None:
         """Also ends a write that waits, as for a background child that holds the pipe and never reads."""

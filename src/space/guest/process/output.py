@@ -7,6 +7,7 @@ to stay within the budget, so a stalled reader holds up no other. It goes to the
 
 import asyncio
 import math
+import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
@@ -94,6 +95,8 @@ class OutputLog:
         self.size_bytes = 0
         """All that was written, whether or not it is still kept."""
         self.kept_bytes = 0
+        self.used_at = time.monotonic()
+        """When it last got output, or lost a reader."""
         self.outputs = outputs
         self._chunks: deque[OutputChunk] = deque()
         self._spool = Spool(outputs.spools) if outputs.spools else None
@@ -108,6 +111,7 @@ class OutputLog:
         event_id = self.outputs.epoch << SEQUENCE_BITS | self._end + 1
         self._keep(OutputChunk(SpooledEvent(event_id, kind, data), self.size_bytes))
         self.size_bytes += len(data)
+        self.used_at = time.monotonic()
         self._notify()
 
     def close(self) -> None:
@@ -202,6 +206,10 @@ class OutputLog:
         return reader.position != self._end
 
     @property
+    def has_readers(self) -> bool:
+        return bool(self._readers)
+
+    @property
     def has_room(self) -> bool:
         lead = max(self._lead, self._dropped)
         if lead == self._end or self._is_frozen:
@@ -273,6 +281,7 @@ class OutputLog:
 
     def _remove(self, reader: Reader) -> None:
         self._readers.remove(reader)
+        self.used_at = time.monotonic()
         self.was_read |= self.is_closed and reader.position == self._end
         if self.was_read and self._spool:
             self._spool.mark_read()

@@ -15,6 +15,7 @@ from space.guest.process.leftovers import Leftovers, shorten
 from space.guest.process.output import OutputLog, Outputs
 from space.guest.process.pipes import OutputPipe, read_pipe
 from space.guest.process.spawn import Spawn, SpawnedCommand
+from space.guest.process.terminals import is_interactive_shell
 from space.guest.protocol import CallError, FrameKind, Message, SpawnRequest
 from space.guest.waiting import wait_readable
 
@@ -61,6 +62,13 @@ class GuestProcess:
 
     def describe(self) -> Message:
         return {"type": "process", "process_id": self.id, "exit": self.exit, **self._listing}
+
+    def is_unattended_terminal(self) -> bool:
+        """Whether it only waits for keys, and no client is attached that could type them."""
+        if not (self.has_terminal and self._input) or self.log.has_readers:
+            return False
+        pid = self._started.result().pid
+        return self._input.reads_keys() or (self._group.members() == [pid] and is_interactive_shell(pid))
 
     async def signal(self, number: int) -> None:
         """Signals the whole process group, as a terminal does."""
@@ -215,10 +223,17 @@ class Processes:
             process.is_inherited = True
 
     def idle_s(self) -> float | None:
-        """Seconds since the last command ended: 0 while one runs, and None if none has run."""
-        if any(not process.ended_at and not process.is_service for process in self._by_id.values()):
-            return 0
-        return time.monotonic() - self._exited[-1].ended_at if self._exited else None
+        """Seconds since the last command ended: 0 while one runs, and None if none has run.
+
+        An unattended terminal, such as a fork's copy of one, counts as having ended when it was last used.
+        """
+        ends = [self._exited[-1].ended_at] if self._exited else []
+        for process in self._by_id.values():
+            if not process.ended_at and not process.is_service:
+                if not process.is_unattended_terminal():
+                    return 0
+                ends.append(process.log.used_at)
+        return time.monotonic() - max(ends) if ends else None
 
     async def _run(self, process: GuestProcess, command: SpawnRequest, group: Group) -> None:
         if pipes := await process.run(command, self._spawn):
