@@ -1,11 +1,18 @@
 // Every page: its address, and its entry in the menu.
 
 import { activityPage } from "./pages/activity.js";
+import { auditPage } from "./pages/audit.js";
 import { buildPage } from "./pages/build.js";
 import { capacityPage } from "./pages/capacity.js";
+import { disksPage } from "./pages/disks.js";
+import { egressProfilesPage } from "./pages/egress-profiles.js";
+import { keysPage } from "./pages/keys.js";
+import { projectsPage } from "./pages/projects.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
 import { secretsPage } from "./pages/secrets.js";
+import { snapshotsPage } from "./pages/snapshots.js";
 import { templatesPage } from "./pages/templates.js";
+import { volumesPage } from "./pages/volumes.js";
 import { sandboxPage } from "./sandbox/page.js";
 
 /** `:sbx` in a `path` is an id with that prefix. With `hasTabs` a tab's name may follow, which the page shows by
@@ -16,6 +23,8 @@ export const ROUTES = [
   { path: "sandboxes/:sbx", page: sandboxPage, under: "", hasTabs: true },
   { path: "templates", page: templatesPage, menu: { label: "Templates", icon: "layers", key: "t" } },
   { path: "builds/:bld", page: buildPage, under: "templates" },
+  { path: "snapshots", page: snapshotsPage, menu: { label: "Snapshots", icon: "camera", key: "c" } },
+  { path: "volumes", page: volumesPage, menu: { label: "Volumes", icon: "disk", key: "v" } },
   { path: "secrets", page: secretsPage, menu: { label: "Secrets", icon: "key", key: "e" } },
 
   {
@@ -23,10 +32,27 @@ export const ROUTES = [
     page: activityPage,
     menu: { group: "Organization", label: "Activity", icon: "activity", key: "a" },
   },
+  {
+    path: "projects",
+    page: projectsPage,
+    menu: { group: "Organization", label: "Projects", icon: "folder" },
+  },
+  { path: "keys", page: keysPage, menu: { group: "Organization", label: "Keys", icon: "user", key: "y" } },
+  {
+    path: "audit",
+    page: auditPage,
+    menu: { group: "Organization", label: "Audit log", icon: "list", key: "l" },
+  },
 
   {
     path: "capacity",
     page: capacityPage,
     menu: { group: "Operator", label: "Pools and nodes", icon: "server", key: "p" },
+  },
+  { path: "disks", page: disksPage, menu: { group: "Operator", label: "Disks", icon: "disk" } },
+  {
+    path: "egress-profiles",
+    page: egressProfilesPage,
+    menu: { group: "Operator", label: "Egress profiles", icon: "globe" },
   },
 ];

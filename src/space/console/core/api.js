@@ -54,12 +54,13 @@ export async function request(method, path, { query, body, headers, ...options }
       ...options,
     }),
   );
-  return checked(response);
+  return checked(response, !headers?.Authorization);
 }
 
-export async function checked(response) {
+/** The refusal of any other credential than the sign-in's does not end the sign-in. */
+export async function checked(response, usedSignIn = true) {
   if (response.ok) return response;
-  if (response.status === 401 && credentials.token) credentials.onRefused();
+  if (response.status === 401 && usedSignIn && credentials.token) credentials.onRefused();
   throw ApiError.from(await response.json().catch(() => ({})), response.status);
 }
 

@@ -1,6 +1,7 @@
 // The form that makes a sandbox.
 
 import { ApiError, call, list } from "../core/api.js";
+import { h } from "../core/dom.js";
 import { dialog, field, fieldRow, numbers } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
 
@@ -25,11 +26,41 @@ export const sizeFields = () =>
     field("Memory (MiB)", "memory_mib", { type: "number", min: 128, placeholder: "Template's" }),
   );
 
-export async function newSandbox(template) {
+const templateFields = async (template) => [
+  field("Template", "template", { options: await templateOptions(), value: template }),
+  sizeFields(),
+];
+const fromTemplate = (values) => ({
+  template: values.template,
+  resources: numbers(values, "vcpu", "memory_mib"),
+});
+
+export const newSandbox = async (template) =>
+  form("New sandbox", await templateFields(template), fromTemplate);
+
+export function newSandboxFrom(snapshotId, name) {
+  const text =
+    "It gets the snapshot's files, processes, size and variables, but not its sandbox's network policy.";
+  return form(`New sandbox from ${name}`, h("p.muted", {}, text), () => ({ snapshot: snapshotId }));
+}
+
+export async function newSandboxWith(volume) {
+  const options = [...(volume.writer_id ? [] : [["rw", "Read and write"]]), ["ro", "Read its last save"]];
+  const mountFields = fieldRow(
+    field("Mount at", "mount", { api: "volume_mounts", required: true, value: "/data" }),
+    field("Access", "permissions", { options }),
+  );
+  return form(`New sandbox with ${volume.name}`, [mountFields, await templateFields()], (values) => ({
+    ...fromTemplate(values),
+    volume_mounts: [{ volume: volume.id, mount: values.mount.trim(), permissions: values.permissions }],
+  }));
+}
+
+/** `sourceOf` turns the values of `sourceFields` into the request's fields that say what the sandbox starts from. */
+function form(title, sourceFields, sourceOf) {
   const body = [
     field("Name", "name", { placeholder: "Optional" }),
-    field("Template", "template", { options: await templateOptions(), value: template }),
-    sizeFields(),
+    sourceFields,
     field("Allowed hosts", "allow", {
       placeholder: "example.com, *.example.org",
       hint: "With none, it has the template's network policy, or no network.",
@@ -39,24 +70,24 @@ export async function newSandbox(template) {
       hint: "Such as 90s, 15m or 2h. If you give one, using the sandbox wakes it.",
     }),
   ];
-  return dialog({ title: "New sandbox", body, verb: "Create", submit });
-}
-
-async function submit(values) {
-  const allow = values.allow.split(/\s+|,(?![0-9]+(?:[\s,]|$))/).filter(Boolean);
-  await create({
-    template: values.template,
-    name: values.name.trim() || undefined,
-    resources: numbers(values, "vcpu", "memory_mib"),
-    idle_timeout: values.idle_timeout.trim() || undefined,
-    network_policy: allow.length ? { egress: { allow } } : undefined,
-  });
+  function submit(values) {
+    const allow = values.allow.split(/\s+|,(?![0-9]+(?:[\s,]|$))/).filter(Boolean);
+    return create({
+      ...sourceOf(values),
+      name: values.name.trim() || undefined,
+      idle_timeout: values.idle_timeout.trim() || undefined,
+      network_policy: allow.length ? { egress: { allow } } : undefined,
+    });
+  }
+  return dialog({ title, body, verb: "Create", submit });
 }
 
 /** And goes to its page. */
 export async function create(body) {
   const accepted = await call("POST", "sandboxes", { body });
   if (accepted.operation?.terminal_error) throw new ApiError(accepted.operation.terminal_error.message);
+  const warning = accepted.operation?.result?.controller_response?.warning;
+  if (warning) toast(`Warning: ${warning}`, true);
   if (accepted.build_id) toast("Its template is being built first. The log is under Templates.");
   location.hash = `#/sandboxes/${accepted.sandbox_id}`;
 }

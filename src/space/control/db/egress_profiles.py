@@ -21,6 +21,13 @@ async def get_allow_lists(
     return {row[0]: row[1] for row in await sql.fetch_rows(connection, query, names=names)}
 
 
+async def lock_and_find(connection: Connection, name: str) -> list[Destination] | None:
+    """Other changes to profiles wait until the transaction ends. A row's lock could not hold a free name."""
+    await sql.execute(connection, "LOCK TABLE egress_profiles IN SHARE ROW EXCLUSIVE MODE")
+    stored = (await get_allow_lists(connection, [name])).get(name)
+    return None if stored is None else list(map(Destination.model_validate, stored))
+
+
 async def upsert(connection: Connection, name: str, allow: list[Destination]) -> None:
     query = "SELECT count(*) FROM egress_profiles WHERE name <> $name"
     if await sql.fetch_int(connection, query, name=name) >= tenancy.MAX_STORED_PROFILES:

@@ -37,10 +37,18 @@ class EgressService(Service):
     async def list_profiles(self) -> Mapping[str, Sequence[Destination]]:
         return (await self._database.run(self._read_limits)).profiles
 
-    async def set_profile(self, name: str, allow: list[Destination]) -> None:
+    async def set_profile(
+        self, name: str, allow: list[Destination], *, may_replace: bool, expected: list[Destination] | None
+    ) -> None:
         self._require_not_a_setting(name)
         self.limits.admit(CLOSED.with_allowed(allow))
-        await self._database.run(egress_profiles.upsert, name, allow)
+        async with self._database.transaction() as connection:
+            stored = await egress_profiles.lock_and_find(connection, name)
+            if stored is not None and not may_replace:
+                raise Conflict(f"there is already a profile named {name}", field="name", reason="exists")
+            if expected is not None and stored != expected:
+                raise Conflict(f"the profile {name} has been changed or deleted", reason="changed")
+            await egress_profiles.upsert(connection, name, allow)
         await self._gateways.grant_users_of_profile(name)
 
     async def delete_profile(self, name: str) -> None:

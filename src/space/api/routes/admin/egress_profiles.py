@@ -1,5 +1,7 @@
 """An operator's routes for egress profiles. Anyone can list them: see `space.api.routes.egress`."""
 
+from pydantic import Field
+
 from space.api.dependencies import Egress
 from space.api.middleware.auth import operator_router
 from space.api.openapi import INCUBATING
@@ -14,12 +16,18 @@ router = operator_router("egress")
 
 class SetProfile(Body):
     allow: Destinations
+    replace: bool = Field(
+        True, description="If false, a name that is taken is a 409 with the reason `exists`."
+    )
+    expected: Destinations | None = Field(
+        None, description="If the profile's list is not this one, it is a 409 with the reason `changed`."
+    )
 
 
 @router.put("/egress-profiles/{name}", openapi_extra=INCUBATING)
 async def set_egress_profile(egress: Egress, name: Name, body: SetProfile) -> Profile:
     """Store a named allow list. It applies to the sandboxes that name it before the call returns."""
-    await egress.set_profile(name, body.allow)
+    await egress.set_profile(name, body.allow, may_replace=body.replace, expected=body.expected)
     return Profile(name=name, allow=body.allow)
 
 
