@@ -27,16 +27,20 @@ export function svg(tag, attributes, ...children) {
   );
 }
 
-/** Replaces the children. The focus stays with the element that has the same `data-key`. */
+/** Replaces the children. The focus stays with the element that has the same `data-key`, or else `href`. */
 export function fill(parent, ...children) {
-  const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
+  const key = parent.contains(document.activeElement) && keyOf(document.activeElement);
   parent.replaceChildren(...nodes(children));
   focusKey(parent, key);
   return parent;
 }
 
+const keyOf = (element) => element.dataset.key ?? element.getAttribute("href");
+
 export function focusKey(parent, key) {
-  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+  if (!key) return;
+  const value = CSS.escape(key);
+  parent.querySelector(`[data-key="${value}"], [href="${value}"]:not([data-key])`)?.focus({ preventScroll: true });
 }
 
 function build(create, tag, attributes, children) {

@@ -14,8 +14,13 @@ const REWORDINGS = [
   [/^the text must /, "must "],
 ];
 
+const QUOTA = /quota for (\w+) is (\d+), and this would make (\d+)/;
+const UNITS = { sandboxes: "sandboxes", vcpu: "vCPUs", memory_mib: "MiB of memory", storage_mib: "MiB of storage" };
+
+const plainQuota = (_, name, most, wanted) => `quota is ${most} ${UNITS[name] ?? name}, and this would make ${wanted}`;
+
 /** With a full stop, and a capital unless that would misspell a name. */
-export function sentence(text) {
+function sentence(text) {
   const begun = text.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase());
   return /[.?!]$|\n/.test(begun) ? begun : `${begun}.`;
 }
@@ -23,8 +28,10 @@ export function sentence(text) {
 /** What to show `beside` the `field` that a message is about, and what to show `alone`. */
 export function reworded(message, field) {
   const [, named, entry, rest] = message.match(/^([a-z][\w.]*)(?:, entry (\d+))?(?::| (?=must )) ?(.*)/s) ?? [];
-  if (!field || !named || !field.split(".").includes(named.split(".").at(-1)))
-    return { beside: sentence(message), alone: sentence(message) };
+  if (!field || !named || !field.split(".").includes(named.split(".").at(-1))) {
+    const whole = sentence(message.replace(QUOTA, plainQuota));
+    return { beside: whole, alone: whole };
+  }
   const why = REWORDINGS.reduce((text, [pattern, plain]) => text.replace(pattern, plain), rest);
   const beside = sentence(entry ? `entry ${entry}: ${why}` : why);
   const label = named.split(".").at(-1).replaceAll("_", " ").replace(/ mib$/, " (MiB)");

@@ -16,6 +16,7 @@ const AT_ONCE = 3;
 export function forEachRow({ title, consequence, verb, done, rows, nameOf, run, isDanger = false }) {
   const items = rows.map((row) => ({ row, line: h("li") }));
   const [bar, lines] = [progress(title), h("ul.results", { tabindex: 0, "aria-label": "Results" })];
+  const again = h("small", { hidden: true }, `Press ${verb} again to retry those that are not done.`);
   const having = (state) => items.filter((item) => item.state === state);
 
   function mark(item, state, why) {
@@ -41,6 +42,7 @@ export function forEachRow({ title, consequence, verb, done, rows, nameOf, run, 
       }
     }
     for (const item of waiting) mark(item, null);
+    again.hidden = true;
     advance();
     await Promise.all(Array.from({ length: AT_ONCE }, work));
     bar.hidden = true;
@@ -49,11 +51,12 @@ export function forEachRow({ title, consequence, verb, done, rows, nameOf, run, 
     const states = ["failed", "not started", "done"].filter((state) => having(state).length);
     fill(lines, states.flatMap(having).map(({ line }) => line)).scrollTop = 0;
     const totals = states.map((state) => `${count(having(state).length)} ${state}`).join(", ");
-    throw new ApiError(`${totals}. ${verb} tries those that are not done again.`);
+    again.hidden = false;
+    throw new ApiError(totals);
   }
 
   for (const item of items) mark(item, null);
   fill(lines, items.map(({ line }) => line));
-  const body = [consequence && h("p.muted", {}, consequence), lines, bar];
+  const body = [consequence && h("p.muted", {}, consequence), lines, bar, again];
   return dialog({ title, body, verb, submit, isDanger, canCancel: true });
 }

@@ -32,18 +32,35 @@ export function dialog({
   const [problem, status] = [h("div"), h("div.working", { role: "status" })];
   const go = verb && h(isDanger ? "button.primary.danger" : "button.primary", { type: "submit" }, verb);
   const leave = button(dismissal, dismiss);
-  let work;
+  let work, offer;
 
   function dismiss() {
     if (!work) element.close();
-    else if (canCancel) work.abort();
+    else if (canCancel && !work.signal.aborted) {
+      work.abort();
+      hold("Stopping. What has begun must end first.");
+    }
   }
 
-  function setWork(controller) {
-    work = controller;
-    go.ariaBusy = element.ariaBusy = work ? "true" : null;
-    leave.ariaDisabled = work && !canCancel ? "true" : null;
-    fill(status, work && !canCancel && h("span", {}, "Working. This can no longer be cancelled."));
+  function hold(why) {
+    leave.ariaDisabled = "true";
+    fill(status, h("span", {}, why));
+    const background = button("Continue in the background", () => element.close(), { look: "small" });
+    offer = setTimeout(() => status.append(background), OFFER_BACKGROUND_MS);
+  }
+
+  function startWork() {
+    work = new AbortController();
+    go.ariaBusy = element.ariaBusy = "true";
+    if (!canCancel) hold("Working. This can no longer be cancelled.");
+  }
+
+  function endWork() {
+    clearTimeout(offer);
+    work = go.ariaBusy = element.ariaBusy = leave.ariaDisabled = null;
+    const hadFocus = status.contains(document.activeElement);
+    fill(status);
+    if (hadFocus) leave.focus();
   }
 
   function showFailure(error) {
@@ -60,9 +77,7 @@ export function dialog({
     fill(problem);
     clearProblems(form);
     if (showInvalidFields(form)) return;
-    setWork(new AbortController());
-    const background = button("Continue in the background", () => element.close(), { look: "small" });
-    const offer = !canCancel && setTimeout(() => status.append(background), OFFER_BACKGROUND_MS);
+    startWork();
     try {
       await submit(Object.fromEntries(new FormData(form)), work.signal);
       resolve(true);
@@ -72,8 +87,7 @@ export function dialog({
       showFailure(error instanceof ApiError ? error : new ApiError("The console has a fault. Reload the page."));
       if (!(error instanceof ApiError)) throw error;
     } finally {
-      clearTimeout(offer);
-      setWork(null);
+      endWork();
       if (!element.open) resolve(false);
     }
   }

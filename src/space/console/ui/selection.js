@@ -34,7 +34,7 @@ export function selectable({ nameOf, actions, idOf = (row) => row.id }) {
       const change = (text, isOn) => button(text, () => set(rows, isOn), { look: "small quiet", key: "select all" });
       return h(
         "div.selection",
-        { role: "group", "aria-label": "Selected" },
+        { role: "group", "aria-label": "Selected", "aria-keyshortcuts": "b", tabindex: -1, "data-key": "selected" },
         h(
           "div.actions",
           {},

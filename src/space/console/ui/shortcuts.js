@@ -9,6 +9,7 @@ export function showShortcuts(sections) {
     ["New, on a page that lists things", "n"],
     ["Next and previous row", "j", "k"],
     ["Select the row", "x"],
+    ["Actions on the selected rows", "b"],
     ["A sandbox's tabs", "1", "9"],
     ["Leave the terminal", "Ctrl", "F6"],
     ...sections.filter(({ key }) => key).map(({ label, key }) => [`Go to ${label.toLowerCase()}`, "g", key]),
@@ -37,7 +38,7 @@ export function listenForShortcuts(sections) {
     const claimant = document.querySelector(`main [aria-keyshortcuts="${CSS.escape(key)}"]`);
     last = key;
     if (section) location.hash = `#/${section.path}`;
-    else if (claimant) claimant[claimant.matches("input") ? "focus" : "click"]();
+    else if (claimant) claimant[claimant.matches("a, button") ? "click" : "focus"]();
     else if (key === "j" || key === "k") step(key === "j" ? 1 : -1);
     else if (key === "x") event.target.closest?.("tr")?.querySelector(".check input")?.click();
     else if (key === "?") showShortcuts(sections);
