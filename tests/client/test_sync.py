@@ -144,9 +144,11 @@ def test_a_change_between_the_scan_and_the_copy_is_not_overwritten(tmp_path, cal
     assert sorted(pair.both().values()) == sorted(["first", "first new", *changes.values()])
 
 
-def test_downloads_are_on_disk_before_they_count_as_agreed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("downloaded", [{}, {"new": "work"}], ids=["now", "by an interrupted sync"])
+def test_downloads_are_on_disk_before_they_count_as_agreed(tmp_path, monkeypatch, downloaded):
     pair, steps = Pair(tmp_path), []
     write_tree(pair.guest, {"new": "work"})
+    write_tree(pair.local, downloaded)
     monkeypatch.setattr(os, "sync", lambda: steps.append(read_tree(pair.local)))
     pair.before["commit"] = lambda: steps.append("commit")
     pair.sync()

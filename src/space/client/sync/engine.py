@@ -61,11 +61,15 @@ class Sync:
         report.not_uploaded = _unreadable(local)
         report.not_downloaded = dict.fromkeys(plan.blocked, "it cannot be read or replaced here")
         report.not_downloaded |= {} if synced.is_read_only else _unreadable(remote)
+        # These may be the downloads of a sync that ended before its flush.
+        matched = [
+            Copy(path, state[:1], state) for path, state in plan.agreed.items() - synced.agreed.items()
+        ]
         for batch in _batches(plan.downloads):
             await self._download(top, batch, plan.agreed)
-        if plan.downloads:
+        if plan.downloads or matched:
             # Before they count as agreed, or a file that a power cut loses here would be deleted there too.
-            copies.flush(top, plan.downloads)
+            copies.flush(top, [*plan.downloads, *matched])
         for batch in _batches(plan.uploads):
             await self._upload(top, batch, plan.agreed)
         if plan.agreed != synced.agreed or count < synced.count:
