@@ -78,6 +78,14 @@ def test_where_a_services_variables_come_from(load, tmp_path):
     assert env == {"A": "dot", "B": "file", "C": "file-dot", "D": "$DOT", "GIVEN": "given"}
 
 
+def test_a_task_cannot_read_the_key_to_space(load, monkeypatch):
+    monkeypatch.setenv("SPACE_API_KEY", "key")
+    monkeypatch.setenv("SPACE_API_TOKEN", "")
+    keys = "environment: [SPACE_API_KEY, E2B_API_KEY, A=$SPACE_API_KEY, EMPTY]"
+    env = load(one(keys), SPACE_API_KEY="key", E2B_API_KEY="key", EMPTY="").services["a"].env
+    assert env == {"A": "", "EMPTY": ""}
+
+
 def test_files_merge_as_compose_merges_them(load):
     lower = one("command: [a], environment: [A=1, B=1], cap_add: [X], volumes: ['v:/v', 'w:/w']")
     upper = "x-a: &a {command: [b]}\n" + one("<<: *a, environment: {B: 2}, cap_add: [Y], volumes: ['x:/v']")

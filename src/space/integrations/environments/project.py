@@ -15,6 +15,9 @@ from space.model.errors import InvalidRequest
 from space.model.limits import MAX_COMPOSE_SERVICES
 from space.model.text import printable
 
+# A task gets no variable that holds a key to Space, under any name.
+_KEY_VARIABLES = ("SPACE_API_KEY", "SPACE_API_TOKEN", "SPACE_MCP_TOKEN")
+
 
 @dataclass(frozen=True)
 class Project:
@@ -47,7 +50,9 @@ def load_compose(
     sources: Sequence[Source], *, directory: Path, variables: Mapping[str, str] | None = None
 ) -> Project:
     """Merges files or documents in order. It raises InvalidRequest for any key that cannot be honoured."""
-    variables = dict(os.environ if variables is None else variables)
+    given = os.environ if variables is None else variables
+    keys = {os.environ.get(name) for name in _KEY_VARIABLES} - {""}
+    variables = {name: value for name, value in given.items() if value not in keys}
     if (directory / ".env").is_file():
         defaults = read_variables(directory / ".env", variables)
         variables = {name: value for name, value in defaults.items() if value is not None} | variables
