@@ -57,20 +57,30 @@ def builds_of(server):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
-def test_twenty_trials_at_once(harbor, server, environment, agent, reward):
-    has_compose = environment == "space" and HAS_DOCKER_EXEC  # Harbor's E2B environment has no Compose.
-    tasks, attempts = ([*SINGLE_TASKS, "restock"], 5) if has_compose else (SINGLE_TASKS, 7)
-    if has_compose:
+def test_twenty_trials_at_once(harbor, server, environment, agent, reward, tmp_path):
+    tasks = SINGLE_TASKS * 7
+    if environment == "space" and HAS_DOCKER_EXEC:  # Harbor's E2B environment has no Compose.
+        tasks.append("restock")  # Only once, since Docker under gVisor takes a minute of a core to start it.
         build_docker(server)
-    count, before = len(tasks) * attempts, builds_of(server)
+    count, before = len(tasks), builds_of(server)
+    (config := tmp_path / "job.json").write_text(
+        json.dumps({"tasks": [{"path": str(TASKS / each)} for each in tasks]})
+    )
     trials = harbor.run(
-        *("--path", TASKS, "--agent", agent, "--plugin", "together:Together"),
-        *("--n-attempts", str(attempts), "--n-concurrent", str(count)),
-        *(f"--include-task-name={task}" for task in tasks),
+        *(
+            "--config",
+            config,
+            "--agent",
+            agent,
+            "--plugin",
+            "together:Together",
+            "--n-concurrent",
+            str(count),
+        ),
         *("--environment-build-timeout-multiplier", "1.5"),
     )
     outcomes = Counter((trial.task, trial.reward, trial.error and str(trial.error)) for trial in trials)
-    assert outcomes == {(task, reward, None): attempts for task in tasks}
+    assert outcomes == Counter((task, reward, None) for task in tasks)
     assert int((harbor.job / "together.txt").read_text()) == count >= 20
     assert set((builds_of(server) - before).values()) <= {1}
     for trial in trials:
