@@ -57,6 +57,7 @@ FIELDS = {
     "name": "private",
     "value": "long enough",
     "hosts": ["api.example.com"],
+    "rate_limit_per_minute": 1,
     "size": 0,
     "allow": [],
 }

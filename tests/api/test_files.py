@@ -94,6 +94,27 @@ def test_an_offer_of_http_2_costs_a_request_nothing(server, sandbox):
         assert reply.json()["entry"]["size_bytes"] == (len(content) if isinstance(content, bytes) else 7)
 
 
+@pytest.mark.parametrize("directory", ["/tmp/kept", "/dev/shm/kept"], ids=["same", "another filesystem"])
+def test_a_write_or_a_move_can_be_told_to_replace_nothing(sandbox, directory):
+    files, source = sandbox.files, f"/tmp/source{len(directory)}"
+    sandbox.run(f"mkdir -p {directory}/empty; cd {directory}; printf old >file; ln -s nowhere link").check()
+    files.write(source, "new", replace=False)
+    for name in ("file", "link"):
+        with pytest.raises(Conflict, match="File exists"):
+            files.write(f"{directory}/{name}", "new", replace=False)
+    for name in ("file", "link", "empty"):
+        with pytest.raises(Conflict, match="File exists"):
+            files.move(source, f"{directory}/{name}", replace=False)
+    files.move(source, f"{directory}/free", replace=False)
+    assert sandbox.run("ls -A; cat file free", cwd=directory).stdout == "empty\nfile\nfree\nlink\noldnew"
+
+
+def test_a_downloads_progress_has_no_total_that_it_exceeds(sandbox, tmp_path):
+    totals = set()
+    sandbox.files.download("/proc/version", tmp_path / "copy", on_progress=lambda _, total: totals.add(total))
+    assert (totals, (tmp_path / "copy").read_text()[:5]) == ({None}, "Linux")
+
+
 def test_ranges(server, sandbox):
     url = f"/v1/sandboxes/{sandbox.id}/files?path=page.html"
     assert server.http.put(f"{url}&mode=600", content=b"0123456789").json()["entry"]["mode"] == 0o600

@@ -12,7 +12,7 @@ import pytest
 from space.guest.fs import archives, files, mounts
 from space.guest.fs.packing import walk
 from space.guest.fs.staging import Staging
-from space.guest.fs.writing import open_target, sync_path, temporary_name
+from space.guest.fs.writing import open_target, rename_to_new, sync_path, temporary_name
 from space.guest.protocol import MAX_INLINE_BYTES, CallError
 from tests.harness.oci import layer, member
 
@@ -65,6 +65,32 @@ def test_a_replacement_has_its_owner_and_the_old_mode_before_its_rename(tmp_path
     with open_target(path, (7, 8)) as target:
         target.replace(HOST, lambda fd: None)
     assert synced[0] == ((7, 8), "-rwxr-x--x", b"old")
+
+
+def test_a_new_file_does_not_replace_one_that_appears_while_it_arrives(tmp_path):
+    path = tmp_path / "file"
+
+    def parts():
+        yield b"uploaded"
+        path.write_bytes(b"appeared")
+
+    with pytest.raises(FileExistsError), open_target(path) as target:
+        target.replace_with(parts(), only_new=True)
+    assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, b"appeared")]
+
+
+def test_the_kernel_keeps_a_name_that_is_taken_after_the_check(tmp_path, monkeypatch):
+    source, target = tmp_path / "source", tmp_path / "target"
+    source.write_text("moved")
+
+    def take_it(*_, **__):
+        target.write_text("kept")
+        raise FileNotFoundError
+
+    with monkeypatch.context() as patch, pytest.raises(FileExistsError):  # noqa: PT012
+        patch.setattr(os, "lstat", take_it)
+        rename_to_new(source, target)
+    assert (source.read_text(), target.read_text()) == ("moved", "kept")
 
 
 class Upload(io.BytesIO):

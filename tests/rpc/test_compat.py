@@ -59,6 +59,7 @@ def test_an_option_that_an_old_agent_would_ignore_needs_version_2(call, options)
         (lambda files: files.pack("a", gitignore=True).__aenter__(), {}, 3),
         (lambda files: files.write("~/a", None), {}, 3),
         (lambda files: files.rename("a", "~user"), {}, 3),
+        (lambda files: files.rename("a", "b", only_new=True), {}, 3),
         (lambda files: files.pack("a").__aenter__(), {}, None),
         (lambda files: files.stat("~$draft.docx"), {}, None),
         (lambda files: files.stat("~/a"), PRIVILEGED, None),

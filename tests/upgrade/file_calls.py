@@ -36,6 +36,8 @@ def check_later_calls_are_refused(sandbox):
             lambda: files.edit("/etc/hostname", "a", "b"),
             lambda: files.grep("a", "/etc"),
             lambda: files.write("~/file", ""),
+            lambda: files.write("/tmp/new", "", replace=False),
+            lambda: files.move("/etc/hostname", "/etc/passwd", replace=False),
             lambda: files.download("/etc", directory, gitignore=True),
         ):
             with pytest.raises(FailedPrecondition, match="earlier release"):

@@ -40,6 +40,7 @@ export type {
   GrepResult,
   LinesOptions,
   ListFilesOptions,
+  MoveOptions,
   WriteOptions,
 } from "./files/files.js";
 export type { FileEvent } from "./files/watch.js";

@@ -1312,6 +1312,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/secrets/{name}/rate-limit": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /**
+         * Limit Secret
+         * @description Change a secret's rate limit, and keep its value. A member can only lower another key's limit.
+         */
+        put: operations["limit_secret"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
 }
 export type webhooks = Record<string, never>;
 export interface components {
@@ -1979,6 +1999,12 @@ export interface components {
              * @default false
              */
             no_cache?: boolean;
+            /**
+             * Replace
+             * @description If false, it is a 409 if a template or a build has the name.
+             * @default true
+             */
+            replace?: boolean;
             /**
              * Timeout
              * @default 1h
@@ -2791,6 +2817,21 @@ export interface components {
              */
             created_at: string;
         };
+        /** LimitSecret */
+        LimitSecret: {
+            /**
+             * Scope
+             * @description By default the project; with `sandbox_id`, that sandbox.
+             */
+            scope?: ("organization" | "project" | "sandbox") | null;
+            /** Sandbox Id */
+            sandbox_id?: string | null;
+            /**
+             * Rate Limit Per Minute
+             * @description Null or 0 removes it.
+             */
+            rate_limit_per_minute: number | null;
+        };
         /** Lines */
         Lines: {
             /**
@@ -3364,6 +3405,18 @@ export interface components {
              * @description 0 removes it; by default it stays.
              */
             rate_limit_per_minute?: number | null;
+            /**
+             * Replace
+             * @description If false, a secret of this name and scope is a 409 with the reason `exists`.
+             * @default true
+             */
+            replace?: boolean;
+            /**
+             * Reinstate
+             * @description If false, a revoked one is a 409 with the reason `revoked`, and stays revoked.
+             * @default true
+             */
+            reinstate?: boolean;
         };
         /** QueryBinding */
         QueryBinding: {
@@ -3444,6 +3497,12 @@ export interface components {
              * @example notes.txt
              */
             new_path: string;
+            /**
+             * Replace
+             * @description If false, it fails with 409 when `new_path` exists.
+             * @default true
+             */
+            replace?: boolean;
         };
         /** RequestedResources */
         RequestedResources: {
@@ -4537,6 +4596,8 @@ export interface operations {
                 /** @description 0 means 100; at most 1000 count. */
                 limit?: number;
                 cursor?: string | null;
+                /** @description Fail with 409 instead of waking a sandbox that its host suspended for memory. */
+                passive?: boolean;
             };
             header?: never;
             path: {
@@ -4634,6 +4695,8 @@ export interface operations {
                 offset?: number;
                 /** @description Such as `30s`. At most 5 minutes count. */
                 wait?: string;
+                /** @description Fail with 409 instead of waking a sandbox that its host suspended for memory. */
+                passive?: boolean;
             };
             header?: never;
             path: {
@@ -4697,6 +4760,8 @@ export interface operations {
                 mode?: string | null;
                 parents?: boolean;
                 append?: boolean;
+                /** @description If false, it fails with 409 when the path exists, or appears meanwhile. */
+                replace?: boolean;
             };
             header?: never;
             path: {
@@ -4789,6 +4854,7 @@ export interface operations {
             query?: {
                 /** @description A sequence to follow on from, or `now`. */
                 after?: string | null;
+                order?: "oldest" | "newest";
                 /** @description 0 means 100; at most 1000 count. */
                 limit?: number;
                 cursor?: string | null;
@@ -6087,6 +6153,32 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Volume"];
+                };
+            };
+        };
+    };
+    limit_secret: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["LimitSecret"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Secret"];
                 };
             };
         };

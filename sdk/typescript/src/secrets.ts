@@ -22,8 +22,15 @@ export interface BindOptions extends SecretScope {
 export interface SecretOptions extends BindOptions {
   /** The only hosts that it is sent to. A new secret needs some. */
   hosts?: string | readonly string[];
+  /** 0 removes the limit. By default it stays. */
   rateLimitPerMinute?: number;
+  /** If false, a secret of this name and scope is a `Conflict`. */
+  replace?: boolean;
+  /** If false, a revoked secret of this name and scope is a `Conflict`. */
+  reinstate?: boolean;
 }
+
+const BIND_OPTIONS = ["headers", "queryParameters", "scope", "sandboxId"] as const;
 
 export class Secrets {
   readonly #http: Http;
@@ -35,15 +42,25 @@ export class Secrets {
 
   /** Stores a secret, or gives it a new value. Running sandboxes use that from their next request. */
   async set(name: string, value: string, options: SecretOptions = {}): Promise<SecretInfo> {
-    checkOptions(options, "hosts", "headers", "queryParameters", "scope", "sandboxId", "rateLimitPerMinute");
-    const { hosts, rateLimitPerMinute, signal } = options;
-    const body = { ...bindingOf(options), value, hosts: listOf(hosts), rate_limit_per_minute: rateLimitPerMinute };
-    return decode(await this.#http.call("PUT /v1/secrets/{name}", { path: { name }, body, signal }));
+    checkOptions(options, ...BIND_OPTIONS, "hosts", "rateLimitPerMinute", "replace", "reinstate");
+    const { hosts, rateLimitPerMinute, replace, reinstate, signal } = options;
+    const limit = { rate_limit_per_minute: rateLimitPerMinute };
+    const body = { ...bindingOf(options), ...limit, value, hosts: listOf(hosts), replace, reinstate };
+    const retry = replace !== false; // Or a repeat would find what the first attempt stored.
+    return decode(await this.#http.call("PUT /v1/secrets/{name}", { path: { name }, body, retry, signal }));
+  }
+
+  /** Changes a secret's rate limit, and keeps its value. Null is no limit. */
+  async limit(name: string, perMinute: number | null, options: SecretScope = {}): Promise<SecretInfo> {
+    checkOptions(options, "scope", "sandboxId");
+    const { scope, sandboxId, signal } = options;
+    const body = { scope, sandbox_id: sandboxId, rate_limit_per_minute: perMinute };
+    return decode(await this.#http.call("PUT /v1/secrets/{name}/rate-limit", { path: { name }, body, signal }));
   }
 
   /** Replaces the hosts that a secret may be sent to. It needs an admin's key. */
   async bind(name: string, hosts: string | readonly string[], options: BindOptions = {}): Promise<SecretInfo> {
-    checkOptions(options, "headers", "queryParameters", "scope", "sandboxId");
+    checkOptions(options, ...BIND_OPTIONS);
     const body = { ...bindingOf(options), hosts: listOf(hosts) };
     return decode(await this.#http.call("PATCH /v1/secrets/{name}", { path: { name }, body, signal: options.signal }));
   }

@@ -29,6 +29,8 @@ test("every kind of data is written exactly", async () => {
   assert.deepEqual(await files.read("/tmp/kinds", { offset: 99 }), new Uint8Array());
   assert.equal((await files.write("/tmp/kinds", "!", { append: true })).sizeBytes, bytes.length + 1);
   assert.equal((await files.write("/tmp/kinds", "", { mode: 0o600 })).mode & 0o777, 0o600);
+  await assert.rejects(files.write("/tmp/kinds", "new", { replace: false }), /File exists/);
+  await assert.rejects(files.move("/etc/passwd", "/tmp/kinds", { replace: false }), /File exists/);
   assert.equal(await files.readText("/tmp/kinds"), "");
 });
 

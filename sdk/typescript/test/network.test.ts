@@ -76,6 +76,10 @@ test("secrets and policies are stored, and no value comes back", async () => {
   assert.deepEqual([stored.scope, stored.hosts], ["sandbox", ["api.test"]]);
   const bound = await client.secrets.bind(name, ["api.test:8443"], { queryParameters: "key", sandboxId: sandbox.id });
   assert.deepEqual([bound.hosts, bound.queryParameters], [["api.test:8443"], ["key"]]);
+  const own = { sandboxId: sandbox.id };
+  assert.equal((await client.secrets.limit(name, 5, own)).rateLimitPerMinute, 5);
+  assert.equal((await client.secrets.limit(name, null, own)).rateLimitPerMinute, null);
+  await assert.rejects(client.secrets.set(name, value, { ...own, replace: false }), /already a secret/);
   const listed = JSON.stringify(await client.secrets.list());
   assert.ok(listed.includes(name) && !listed.includes(value));
 
@@ -93,4 +97,5 @@ test("secrets and policies are stored, and no value comes back", async () => {
 
   await client.secrets.delete(name, { sandboxId: sandbox.id });
   await assert.rejects(client.secrets.delete(name, { sandboxId: sandbox.id }), NotFound);
+  await assert.rejects(client.secrets.set(name, value, { ...own, hosts: "api.test", reinstate: false }), /was revoked/);
 });

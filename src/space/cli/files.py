@@ -85,10 +85,15 @@ def mkdir(location: Location, user: options.User = None) -> None:
 
 
 @group.command()
-def mv(location: Location, new_path: str, user: options.User = None) -> None:
+def mv(
+    location: Location,
+    new_path: str,
+    no_clobber: Annotated[bool, typer.Option("--no-clobber", "-n", help="Fail if NEW_PATH exists.")] = False,
+    user: options.User = None,
+) -> None:
     """Give a file or a directory another path in its sandbox."""
     files, path = open_location(location, user)
-    files.move(path, new_path.removeprefix(location.partition(":")[0] + ":"))
+    files.move(path, new_path.removeprefix(location.partition(":")[0] + ":"), replace=not no_clobber)
 
 
 @group.command()

@@ -2,6 +2,8 @@
 
 import getpass
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +17,7 @@ from space.cli.output import local_time, print_list
 from space.cli.sandboxes import open_client
 from space.installation import decode_text
 from space.model import limits
-from space.model.errors import InvalidRequest
+from space.model.errors import Conflict, InvalidRequest
 from space.model.lists import split_at_commas
 
 if TYPE_CHECKING:
@@ -28,11 +30,15 @@ OfSandbox = Annotated[str | None, typer.Option("--sandbox", help="One sandbox's,
 _HOST = typer.Option("--host", metavar="HOST[:PORT]", help="Where it may be sent, or *.DOMAIN. Repeatable.")
 Headers = Annotated[
     list[str] | None,
-    typer.Option("--header", metavar="NAME", help="One that it may go in, besides the usual. Repeatable."),
+    typer.Option(
+        "--header", metavar="NAME", help="One that it may go in, besides the usual; '' for none. Repeatable."
+    ),
 ]
 Queries = Annotated[
     list[str] | None,
-    typer.Option("--query", metavar="NAME", help="A query parameter that it may go in. Repeatable."),
+    typer.Option(
+        "--query", metavar="NAME", help="A query parameter that it may go in; '' for none. Repeatable."
+    ),
 ]
 
 
@@ -45,10 +51,18 @@ def store(
     organization: Organization = False,
     sandbox: OfSandbox = None,
     rate_limit: Annotated[
-        int | None, typer.Option(metavar="N", help="Uses a minute; 0 for no limit.")
+        int | None, typer.Option(metavar="N", help="Uses a minute; 0 for no limit. By default it stays.")
     ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Do not ask or warn if the name exists, or was revoked.")
+    ] = False,
+    no_clobber: Annotated[
+        bool, typer.Option("--no-clobber", "-n", help="Fail if the name exists, or was revoked.")
+    ] = False,
 ) -> None:
     """Store a secret for its hosts, or give it a new value, from standard input or a prompt."""
+    if yes and no_clobber:
+        raise typer.BadParameter("give --yes or --no-clobber, not both")
     scope = _scope(organization, sandbox)
     try:
         piped = (
@@ -59,15 +73,50 @@ def store(
     value = getpass.getpass(f"Value of {name}: ") if piped is None else piped
     ensure_server(assume_yes=False)
     with open_client() as client:
-        client.set_secret(
+        put = partial(
+            client.set_secret,
             name,
             value,
             hosts=_split(hosts or []) or None,
-            headers=headers or None,
-            query_parameters=queries or None,
+            headers=_names(headers),
+            query_parameters=_names(queries),
             rate_limit_per_minute=rate_limit,
             **scope,
         )
+        # A script rotates a secret by storing it again.
+        replace, reinstate = yes or not (piped is None or no_clobber), yes
+        while True:
+            try:
+                put(replace=replace, reinstate=reinstate)
+                return
+            except Conflict as conflict:
+                reason = conflict.details.get("reason")
+                if no_clobber or reason not in ("exists", "revoked"):
+                    raise
+                if reason == "exists":
+                    _confirm(f"There is already a secret named {name}. Replace its value?")
+                    replace = True
+                    continue
+                effect = f"{conflict.message}; storing it makes it live for every sandbox that names it"
+                if piped is None:
+                    _confirm(f"Warning: {effect}. Store it?")
+                elif hosts:
+                    warnings.warn(effect, stacklevel=1)
+                else:
+                    raise
+                reinstate = True
+
+
+@app.command()
+def limit(
+    name: str,
+    per_minute: Annotated[int, typer.Argument(metavar="N", min=0, help="Uses a minute; 0 for no limit.")],
+    organization: Organization = False,
+    sandbox: OfSandbox = None,
+) -> None:
+    """Change a secret's rate limit, and keep its value."""
+    with open_client() as client:
+        client.limit_secret(name, per_minute, **_scope(organization, sandbox))
 
 
 @app.command()
@@ -84,8 +133,8 @@ def bind(
         client.bind_secret(
             name,
             _split(hosts),
-            headers=headers or None,
-            query_parameters=queries or None,
+            headers=_names(headers),
+            query_parameters=_names(queries),
             **_scope(organization, sandbox),
         )
 
@@ -150,6 +199,16 @@ def use_key(file: Path, key_id: str) -> None:
     from space.host import keys
 
     keys.use_in_file(file, key_id)
+
+
+def _confirm(question: str) -> None:
+    if not typer.confirm(question, err=True):
+        raise typer.Exit(1)
+
+
+def _names(given: list[str] | None) -> list[str] | None:
+    """None keeps the stored names. An empty one is the way to give none."""
+    return list(filter(None, given)) if given else None
 
 
 def _split(hosts: list[str]) -> list[str]:

@@ -349,7 +349,17 @@ class AsyncClient:
     async def set_secret(self, name: str, value: str, **options: Unpack[SecretOptions]) -> SecretInfo:
         """Stores a secret for its `hosts`, or gives it a new value. By default it is the project's."""
         body = with_lists({"value": value, **given(options, SecretOptions.__optional_keys__)})
-        return SecretInfo.from_json(await self._http.call("PUT", f"/v1/secrets/{segment(name)}", body))
+        retry = body.get("replace", True)  # Or a repeat would find what the first attempt stored.
+        stored = await self._http.call("PUT", f"/v1/secrets/{segment(name)}", body, retry=retry)
+        return SecretInfo.from_json(stored)
+
+    async def limit_secret(
+        self, name: str, per_minute: int | None, **options: Unpack[SecretScope]
+    ) -> SecretInfo:
+        """Changes a secret's rate limit, and keeps its value. None is no limit."""
+        body = {"rate_limit_per_minute": per_minute, **given(options, SecretScope.__optional_keys__)}
+        limited = await self._http.call("PUT", f"/v1/secrets/{segment(name)}/rate-limit", body)
+        return SecretInfo.from_json(limited)
 
     async def bind_secret(
         self, name: str, hosts: str | Sequence[str], **options: Unpack[BindOptions]

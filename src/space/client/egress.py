@@ -25,6 +25,11 @@ class BindOptions(SecretScope, total=False):
 class SecretOptions(BindOptions, total=False):
     hosts: str | Sequence[str] | None
     rate_limit_per_minute: int | None
+    """0 removes the limit. None keeps it."""
+    replace: bool
+    """If false, a secret of this name and scope is a Conflict."""
+    reinstate: bool
+    """If false, a revoked secret of this name and scope is a Conflict."""
 
 
 @dataclass(frozen=True)

@@ -161,8 +161,15 @@ class AsyncFiles:
     async def mkdir(self, path: AnyPath, *, parents: bool = True) -> None:
         await self._call("mkdir", once(), path=guest_path(path), parents=parents)
 
-    async def move(self, path: AnyPath, new_path: AnyPath) -> None:
-        await self._call("rename", once(), old_path=guest_path(path), new_path=guest_path(new_path))
+    async def move(self, path: AnyPath, new_path: AnyPath, *, replace: bool = True) -> None:
+        """With `replace=False`, a `new_path` that exists is a Conflict."""
+        await self._call(
+            "rename",
+            once(),
+            old_path=guest_path(path),
+            new_path=guest_path(new_path),
+            replace=None if replace else False,
+        )
 
     async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
         await self._call("remove", once(), path=guest_path(path), recursive=recursive)
@@ -233,14 +240,24 @@ class AsyncFiles:
                 await reply.close()
 
     async def write(
-        self, path: AnyPath, data: Data, *, mode: int | None = None, append: bool = False
+        self,
+        path: AnyPath,
+        data: Data,
+        *,
+        mode: int | None = None,
+        append: bool = False,
+        replace: bool = True,
     ) -> FileInfo:
-        """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length."""
+        """Replaces the file whole, or not at all. `data` may be an open file or an iterator of any length.
+
+        With `replace=False`, a path that exists is a Conflict.
+        """
+        put = partial(self._put, path, mode=mode, append=append, replace=replace)
         whole = data.encode() if isinstance(data, str) else data
         if isinstance(whole, bytes | bytearray | memoryview):
-            return await self._put(path, lambda: bytes(whole), mode, append, retry=not append)
+            return await put(lambda: bytes(whole), retry=replace and not append)
         parts = iter(partial(whole.read, _CHUNK_BYTES), b"") if hasattr(whole, "read") else whole
-        return await self._put(path, lambda: parts, mode, append, retry=False)
+        return await put(lambda: parts, retry=False)
 
     async def upload(
         self,
@@ -268,7 +285,7 @@ class AsyncFiles:
         is_regular = stat.S_ISREG(status.st_mode)
         total, mode = (status.st_size, guest_mode(status.st_mode & 0o777)) if is_regular else (None, None)
         await self._put(
-            destination, lambda: counted(parts_of(local), total, on_progress), mode, False, retry=is_regular
+            destination, lambda: counted(parts_of(local), total, on_progress), mode=mode, retry=is_regular
         )
 
     async def download(
@@ -299,7 +316,10 @@ class AsyncFiles:
             take(part)
             done += len(part)
             if on_progress:
-                on_progress(done, info.size_bytes if info.type == "file" else None)
+                # A file may have grown, and one under /proc has no size.
+                on_progress(
+                    done, info.size_bytes if info.type == "file" and done <= info.size_bytes else None
+                )
 
         def require_room(size_bytes: int) -> None:
             if max_bytes is not None and size_bytes > max_bytes:
@@ -365,13 +385,18 @@ class AsyncFiles:
         self,
         path: AnyPath,
         body: Callable[[], bytes | Iterable[bytes]],
-        mode: int | None,
-        append: bool,
         *,
+        mode: int | None,
+        append: bool = False,
+        replace: bool = True,
         retry: bool,
     ) -> FileInfo:
         url = self._url(
-            "", path, mode=None if mode is None else f"{mode:03o}", append="true" if append else None
+            "",
+            path,
+            mode=None if mode is None else f"{mode:03o}",
+            append="true" if append else None,
+            replace=None if replace else "false",
         )
         return FileInfo.from_json((await self._http.send("PUT", url, body, retry=retry))["entry"])
 

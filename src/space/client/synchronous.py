@@ -127,6 +127,7 @@ class Client(Blocking[AsyncClient]):
     store_template = blocking(AsyncClient.store_template)
     register_template = blocking(AsyncClient.register_template)
     set_secret = blocking(AsyncClient.set_secret)
+    limit_secret = blocking(AsyncClient.limit_secret)
     bind_secret = blocking(AsyncClient.bind_secret)
     delete_secret = blocking(AsyncClient.delete_secret)
     secrets = blocking(AsyncClient.secrets)

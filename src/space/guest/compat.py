@@ -29,7 +29,11 @@ _IGNORED_OPTIONS = {
     "put_directory": ["owner"],
     "unpack": ["parents_mode", "is_layer"],
 }
-_OPTIONS_OF_VERSION_3 = {FileOp.LIST: ["after"], FileOp.PACK: ["exclude", "gitignore"]}
+_OPTIONS_OF_VERSION_3 = {
+    FileOp.LIST: ["after"],
+    FileOp.PACK: ["exclude", "gitignore"],
+    FileOp.RENAME: ["only_new"],
+}
 
 
 def names_home(arguments: Message) -> bool:

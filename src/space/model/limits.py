@@ -189,6 +189,8 @@ MAX_SECRET_HEADERS = 256
 """Extra headers that a secret is bound to, and also query parameters."""
 MAX_SECRETS = 10_000
 """An organization's secrets."""
+MAX_SECRET_REVOCATIONS = 10_000
+"""Revoked secrets whose names an organization remembers. The oldest are forgotten."""
 # A shorter one would be masked wherever it turned up by chance.
 MIN_SECRET_CHARS = 8
 """A secret, at least."""

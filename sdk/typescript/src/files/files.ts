@@ -23,7 +23,12 @@ export type FileLines = Decoded<Schemas["Lines"]>;
 export type GlobResult = Decoded<Schemas["Globbed"]>;
 export type GrepResult = Decoded<Schemas["Grepped"]>;
 
-export interface WriteOptions extends Abortable {
+export interface MoveOptions extends Abortable {
+  /** If false, a path that exists is a `Conflict`. */
+  replace?: boolean;
+}
+
+export interface WriteOptions extends MoveOptions {
   /** Such as `0o755`. By default a file keeps its mode. */
   mode?: number;
   append?: boolean;
@@ -158,11 +163,11 @@ export class Files {
 
   /** Replaces the file whole, or not at all. The data can be of any length. */
   async write(path: string, data: Data, options: WriteOptions = {}): Promise<FileInfo> {
-    checkOptions(options, "mode", "append");
-    const { mode, append, signal } = options;
+    checkOptions(options, "mode", "append", "replace");
+    const { mode, append, replace, signal } = options;
     const place = this.#place(path);
-    const query = { ...place.query, mode: mode === undefined ? undefined : octal(mode), append };
-    const call = { ...place, query, ...contentOf(data), retry: !append, signal };
+    const query = { ...place.query, mode: mode === undefined ? undefined : octal(mode), append, replace };
+    const call = { ...place, query, ...contentOf(data), retry: !append && replace !== false, signal };
     return decode((await this.#http.call("PUT /v1/sandboxes/{sandbox_id}/files", call)).entry);
   }
 
@@ -173,8 +178,9 @@ export class Files {
     await this.#http.call("POST /v1/sandboxes/{sandbox_id}/files:mkdir", { ...call, once: true });
   }
 
-  async move(path: string, newPath: string, { signal }: Abortable = {}): Promise<void> {
-    const call = this.#with({ old_path: path, new_path: newPath }, signal);
+  async move(path: string, newPath: string, options: MoveOptions = {}): Promise<void> {
+    checkOptions(options, "replace");
+    const call = this.#with({ old_path: path, new_path: newPath, replace: options.replace }, options.signal);
     await this.#http.call("POST /v1/sandboxes/{sandbox_id}/files:rename", { ...call, once: true });
   }
 

@@ -145,7 +145,11 @@ async def remove_file(sandbox: Files, body: bodies.Remove, idempotency: Idempote
 @router.post(f"{_FILES}:rename", openapi_extra=INCUBATING)
 @router.post(f"{_FILES}:move", include_in_schema=False)
 async def rename_file(sandbox: Files, body: bodies.Rename, idempotency: Idempotency) -> Ok:
-    await sandbox.change(idempotency, body, lambda files: files.rename(body.old_path, body.new_path))
+    await sandbox.change(
+        idempotency,
+        body,
+        lambda files: files.rename(body.old_path, body.new_path, only_new=not body.replace),
+    )
     return Ok()
 
 
@@ -173,13 +177,20 @@ async def upload_file(
     mode: Annotated[str | None, Query(pattern="^0?[0-7]{3,4}$", description="In octal.")] = None,
     parents: bool = True,
     append: bool = False,
+    replace: Annotated[
+        bool, Query(description="If false, it fails with 409 when the path exists, or appears meanwhile.")
+    ] = True,
 ) -> Response:
     """Upload a file of any size. It replaces an existing file atomically."""
-    path = _exact_path(request, "mode", "parents", "append")
+    path = _exact_path(request, "mode", "parents", "append", "replace")
+    if append and not replace:
+        raise InvalidRequest("append cannot go with replace=false", field="replace")
     files, bits = await sandbox.open(user), None if mode is None else int(mode, 8)
     with sandbox.streaming():
         content = await transfers.whole_if_small(request.stream(), request.headers)
-        written = await files.write(path, content, append=append, parents=parents, mode=bits)
+        written = await files.write(
+            path, content, append=append, parents=parents, only_new=not replace, mode=bits
+        )
     return json_response(entry=Entry.of(written))
 
 

@@ -43,6 +43,7 @@ QueryParameters = Annotated[
     Field(max_length=limits.MAX_SECRET_HEADERS),
     AfterValidator(lambda names: list(dict.fromkeys(names))),
 ]
+RateLimit = Annotated[int, Field(ge=0, le=10**9)]
 
 
 class _Scoped(StrictModel):
@@ -50,6 +51,9 @@ class _Scoped(StrictModel):
         None, description="By default the project; with `sandbox_id`, that sandbox."
     )
     sandbox_id: str | None = None
+
+
+class _Bound(_Scoped):
     headers: Headers | None = Field(
         None,
         description="Those that it may go in, besides `Authorization`, `X-Api-Key` and their like. "
@@ -60,11 +64,15 @@ class _Scoped(StrictModel):
     )
 
 
-class BindSecret(_Scoped):
+class BindSecret(_Bound):
     hosts: Hosts = Field(description="Replaces the existing hosts.")
 
 
-class PutSecret(_Scoped):
+class LimitSecret(_Scoped):
+    rate_limit_per_minute: RateLimit | None = Field(description="Null or 0 removes it.")
+
+
+class PutSecret(_Bound):
     value: Annotated[str, AfterValidator(secret_value)] = Field(
         repr=False, json_schema_extra={"writeOnly": True}
     )
@@ -73,8 +81,12 @@ class PutSecret(_Scoped):
         description="The only ones that it is sent to: `HOST`, `HOST:PORT` or `*.DOMAIN`. "
         "A new secret needs them; by default they stay.",
     )
-    rate_limit_per_minute: int | None = Field(
-        None, ge=0, le=10**9, description="0 removes it; by default it stays."
+    rate_limit_per_minute: RateLimit | None = Field(None, description="0 removes it; by default it stays.")
+    replace: bool = Field(
+        True, description="If false, a secret of this name and scope is a 409 with the reason `exists`."
+    )
+    reinstate: bool = Field(
+        True, description="If false, a revoked one is a 409 with the reason `revoked`, and stays revoked."
     )
 
 
@@ -106,7 +118,15 @@ async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: 
         body.rate_limit_per_minute,
         query_parameters=body.query_parameters,
     )
-    return Secret.of(await secrets.put(caller, SecretRef(name, body.scope, body.sandbox_id), new))
+    ref = SecretRef(name, body.scope, body.sandbox_id)
+    return Secret.of(await secrets.put(caller, ref, new, replace=body.replace, reinstate=body.reinstate))
+
+
+@router.put("/secrets/{name}/rate-limit", openapi_extra=INCUBATING)
+async def limit_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: LimitSecret) -> Secret:
+    """Change a secret's rate limit, and keep its value. A member can only lower another key's limit."""
+    ref = SecretRef(name, body.scope, body.sandbox_id)
+    return Secret.of(await secrets.set_rate_limit(caller, ref, body.rate_limit_per_minute or None))
 
 
 @router.patch("/secrets/{name}", openapi_extra=INCUBATING | {"x-role": Role.ADMIN})

@@ -97,6 +97,7 @@ class Remove(Stat):
 class Rename(FileRequest):
     old_path: GuestPath
     new_path: GuestPath
+    replace: bool = Field(True, description="If false, it fails with 409 when `new_path` exists.")
 
 
 class Entry(BaseModel):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from uuid import UUID
 
 from space.control.db import sql
@@ -125,10 +126,48 @@ async def bind_if_own_and_unbound(
     await sql.execute(connection, query, id=secret_id, api_key_id=caller.key_id, hosts=hosts, headers=headers)
 
 
+async def lock(connection: Connection, at: SecretLocation) -> SecretRecord:
+    """Needs a transaction."""
+    if secret := await _SECRET.fetch_optional(
+        connection, f"{_SELECT} WHERE {_AT_LOCATION} FOR UPDATE", at=at
+    ):
+        return secret
+    raise NotFound(f"there is no secret {at.name} in that scope")
+
+
+async def set_rate_limit(connection: Connection, secret_id: UUID, per_minute: int | None) -> SecretRecord:
+    query = f"""
+        UPDATE secrets SET rate_limit_per_minute = $per_minute, updated_at = now()
+        WHERE id = $id RETURNING {_SECRET.columns}
+    """
+    return await _SECRET.fetch_one(connection, query, id=secret_id, per_minute=per_minute)
+
+
 async def delete(connection: Connection, at: SecretLocation) -> None:
-    query = f"DELETE FROM secrets WHERE {_AT_LOCATION} RETURNING true"
+    """Records the revocation, and forgets the organization's oldest beyond the limit."""
+    query = f"""
+        WITH deleted AS (
+            DELETE FROM secrets WHERE {_AT_LOCATION} RETURNING organization_id, project_id, sandbox_id, name
+        )
+        INSERT INTO secret_revocations (organization_id, project_id, sandbox_id, name) SELECT * FROM deleted
+        ON CONFLICT (organization_id, name, coalesce(sandbox_id, project_id::text, ''))
+        DO UPDATE SET revoked_at = now() RETURNING true
+    """
     if not await sql.fetch_bool(connection, query, at=at):
         raise NotFound(f"there is no secret {at.name} in that scope")
+    query = """
+        DELETE FROM secret_revocations WHERE organization_id = $owner AND revoked_at <= (
+            SELECT revoked_at FROM secret_revocations WHERE organization_id = $owner
+            ORDER BY revoked_at DESC OFFSET $kept LIMIT 1
+        )
+    """
+    await sql.execute(connection, query, owner=at.organization_id, kept=limits.MAX_SECRET_REVOCATIONS)
+
+
+async def last_revoked_at(connection: Connection, at: SecretLocation) -> datetime | None:
+    query = f"SELECT revoked_at FROM secret_revocations WHERE {_AT_LOCATION}"
+    revoked_at: datetime | None = await sql.fetch_value(connection, query, at=at)
+    return revoked_at
 
 
 async def list_inline_names(connection: Connection, sandbox_id: str) -> set[str]:

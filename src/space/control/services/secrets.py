@@ -1,5 +1,6 @@
 """Stores secrets, and binds them to hosts. Each change reaches the gateways before its method returns."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,10 +45,17 @@ class SecretService(Service):
     list_for_project = query(secrets.list_for_project)
     delete_inline = query(secrets.delete_inline)
 
-    async def put(self, caller: Caller, ref: SecretRef, new: SecretValue) -> SecretRecord:
+    async def put(
+        self, caller: Caller, ref: SecretRef, new: SecretValue, *, replace: bool, reinstate: bool
+    ) -> SecretRecord:
         location = await self._locate(caller, ref)
         async with self._database.transaction() as connection:
             secret = await secrets.upsert(connection, location, new, caller.key_id)
+            # After the write, which has waited for any other change to this name. An error undoes it.
+            if secret.version > 1 and not replace:
+                raise Conflict(f"there is already a secret named {ref.name}", reason="exists", field="name")
+            if secret.version == 1 and not reinstate:
+                await _require_never_revoked(connection, location)
             if not secret.hosts:
                 raise InvalidRequest(
                     "give the hosts that the secret may be sent to, as `hosts` or with --host", field="hosts"
@@ -67,6 +75,22 @@ class SecretService(Service):
         secret = await self._database.run(
             secrets.bind, location, hosts, headers, query_parameters, caller.key_id
         )
+        await self._update_gateways(secret)
+        return secret
+
+    async def set_rate_limit(self, caller: Caller, ref: SecretRef, per_minute: int | None) -> SecretRecord:
+        """A member may not get more use out of a value than the key that stored it has allowed."""
+        location = await self._locate(caller, ref)
+        async with self._database.transaction() as connection:
+            old = await secrets.lock(connection, location)
+            is_looser = (per_minute or math.inf) > (old.rate_limit_per_minute or math.inf)
+            if is_looser and caller.role is not Role.ADMIN and old.bound_by != caller.key_id:
+                raise Forbidden(
+                    f"another key stored the secret {ref.name}, so raising or removing its limit needs "
+                    "the role admin, or a new value",
+                    field="rate_limit_per_minute",
+                )
+            secret = await secrets.set_rate_limit(connection, old.id, per_minute)
         await self._update_gateways(secret)
         return secret
 
@@ -166,6 +190,15 @@ class SecretService(Service):
 
     async def _update_gateways(self, secret: SecretLocation) -> None:
         await self._gateways.grant_users_of(secret.organization_id, secret.name)
+
+
+async def _require_never_revoked(connection: Connection, location: SecretLocation) -> None:
+    if revoked_at := await secrets.last_revoked_at(connection, location):
+        raise Conflict(
+            f"the secret {location.name} was revoked on {revoked_at:%Y-%m-%d at %H:%M %Z}",
+            reason="revoked",
+            revoked_at=revoked_at.isoformat(),
+        )
 
 
 async def _get_in_project(connection: Connection, caller: Caller, id_or_name: str) -> SecretRecord:

@@ -6,6 +6,7 @@ A privileged call runs as root. Its `new_owner` is the uid and gid that get what
 import errno
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from space.guest.fs.writing import (
     errors_for,
     open_target,
     os_error,
+    rename_to_new,
     require_regular,
     sync_path,
     temporary_name,
@@ -77,14 +79,14 @@ def write(
         write_attributes(fd, values, attribute_prefix)
 
     with open_target(real_path, new_owner) as target:
-        if target.old and only_new:
+        if only_new and (target.old or Path(path).is_symlink()):
             raise os_error(errno.EEXIST, reported)
         if target.is_kernel_file and not root:
             target.set_value(host, finish)
         elif append:
             target.append(host, finish)
         else:
-            target.replace(host, finish, writes_in_order)
+            target.replace(host, finish, writes_in_order, only_new)
     return describe(reported, with_details)
 
 
@@ -138,19 +140,26 @@ def remove(host: HostConnection, path: str, recursive: bool, **_: object) -> Mes
 
 @handles(FileOp.RENAME)
 def rename(
-    host: HostConnection, path: str, new_path: str, new_owner: Owner | None, with_details: bool, **_: object
+    host: HostConnection,
+    path: str,
+    new_path: str,
+    new_owner: Owner | None,
+    with_details: bool,
+    only_new: bool = False,
+    **_: object,
 ) -> Message:
     source, target = Path(path), Path(new_path)
+    move: Callable[[Path, Path], None] = rename_to_new if only_new else os.rename
     if new_owner:
         source.lstat()  # A missing source must fail before any directory is made.
         _make_parents(target, new_owner)
     try:
-        source.rename(target)
+        move(source, target)
     except OSError as error:
         if error.errno != errno.EXDEV:  # A move into a volume, or of a template's directory on an overlay.
             raise
         with host.heartbeats():
-            _move_by_copying(source.absolute(), target.absolute())
+            _move_by_copying(source.absolute(), target.absolute(), move)
     for directory in dict.fromkeys((target.parent, source.parent)):
         sync_path(directory)
     return describe(target.absolute(), True) if with_details else OK
@@ -224,7 +233,7 @@ def _set_owner(path: Path, owner: Owner | None) -> None:
             os.chown(path, *owner)
 
 
-def _move_by_copying(source: Path, target: Path) -> None:
+def _move_by_copying(source: Path, target: Path, move: Callable[[Path, Path], None]) -> None:
     """Replaces the target only once the copy is complete, and removes the source last."""
     import subprocess
 
@@ -238,7 +247,7 @@ def _move_by_copying(source: Path, target: Path) -> None:
         run("cp", "-a", source, copy)
         os.sync()
         with errors_for(target):
-            copy.replace(target)
+            move(copy, target)
         os.sync()  # Or a crash could keep the source's removal and not the target's name.
     finally:
         if os.path.lexists(copy):

@@ -1,5 +1,6 @@
 """Writes that leave the old file or the new one, whether they are cut off or the sandbox crashes."""
 
+import ctypes
 import errno
 import os
 import re
@@ -20,6 +21,8 @@ TEMPORARY_NAME = re.compile(f"({re.escape(NEW_PREFIX)}|{re.escape(REPLACING_PREF
 
 _INHERITED = ("user.", "system.posix_acl_")
 _SET_ID = stat.S_ISUID | stat.S_ISGID
+_AT_FDCWD, _RENAME_NOREPLACE = -100, 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 Owner = tuple[int, int]
 Finish = Callable[[int], None]
@@ -58,8 +61,10 @@ class WriteTarget:
         if os.getuid() and not (is_own and os.access(".", os.W_OK, dir_fd=self._directory)):
             self._privileges = as_root  # The user may change the file, but could not create an equal one.
 
-    def replace(self, host: HostConnection, finish: Finish, writes_in_order: bool = False) -> None:
-        self.replace_with(host.parts(), finish, writes_in_order)
+    def replace(
+        self, host: HostConnection, finish: Finish, writes_in_order: bool = False, only_new: bool = False
+    ) -> None:
+        self.replace_with(host.parts(), finish, writes_in_order, only_new=only_new)
 
     def replace_with(
         self,
@@ -67,11 +72,13 @@ class WriteTarget:
         finish: Finish = lambda _: None,
         writes_in_order: bool = False,
         before_rename: Callable[[], None] = lambda: None,
+        only_new: bool = False,
     ) -> None:
         """Replaces the file atomically. It keeps its mode, its attributes and, by default, its owner.
 
         With `writes_in_order`, the directory's sync covers the data too. A large file is synced first even
-        so, or every other change to the disk would wait for its data.
+        so, or every other change to the disk would wait for its data. With `only_new`, it fails if a file has
+        taken the name while the data arrived.
         """
         with self._open_temporary() as (name, file):
             file.writelines(parts)
@@ -84,7 +91,10 @@ class WriteTarget:
             before_rename()
             try:
                 with self._privileges():
-                    os.replace(name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
+                    if only_new:
+                        rename_to_new(name, self._name, self._directory)
+                    else:
+                        os.replace(name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
@@ -198,6 +208,19 @@ def errors_for(path: object) -> Iterator[None]:
         if error.errno:
             raise os_error(error.errno, path) from None
         raise
+
+
+def rename_to_new(source: Path | str, target: Path | str, dir_fd: int = _AT_FDCWD) -> None:
+    """Renames, unless something has the name `target`."""
+    with suppress(FileNotFoundError):
+        os.lstat(target, dir_fd=dir_fd)
+        raise os_error(errno.EEXIST, target)
+    if not _libc.renameat2(dir_fd, os.fsencode(source), dir_fd, os.fsencode(target), _RENAME_NOREPLACE):
+        return
+    if (number := ctypes.get_errno()) != errno.EINVAL:
+        raise OSError(number, os.strerror(number), str(source), None, str(target))
+    # A shared filesystem has no such flag, so there the check above is the only one.
+    os.rename(source, target, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
 
 
 def sync_path(path: Path | str, dir_fd: int | None = None) -> None:

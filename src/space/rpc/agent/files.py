@@ -148,9 +148,9 @@ class FilesClient:
     async def remove(self, path: str, recursive: bool) -> None:
         await self._call(FileOp.REMOVE, Ok, path=path, recursive=recursive)
 
-    async def rename(self, path: str, new_path: str) -> FileEntry | None:
+    async def rename(self, path: str, new_path: str, *, only_new: bool = False) -> FileEntry | None:
         """A privileged call also creates the missing parents of `new_path`."""
-        return await self._change(FileOp.RENAME, path=path, new_path=new_path)
+        return await self._change(FileOp.RENAME, path=path, new_path=new_path, only_new=only_new)
 
     async def set_permissions(
         self, path: str, uid: int | None = None, gid: int | None = None, mode: int | None = None
