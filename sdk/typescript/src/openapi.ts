@@ -3360,6 +3360,12 @@ export interface components {
             name: string;
             /** Allow */
             allow: components["schemas"]["Destination"][];
+            /**
+             * Source
+             * @description One from the settings can be changed only there.
+             * @enum {string}
+             */
+            source: "settings" | "api";
         };
         /** Pruned */
         Pruned: {

@@ -51,6 +51,7 @@ class EgressEvent(BaseModel):
 class Profile(BaseModel):
     name: str
     allow: list[Destination]
+    source: Literal["settings", "api"] = Field(description="One from the settings can be changed only there.")
 
 
 @router.get("/sandboxes/{sandbox_id}/network-policy", openapi_extra=INCUBATING)
@@ -110,5 +111,8 @@ async def list_egress_events(
 @router.get("/egress-profiles", openapi_extra=INCUBATING)
 async def list_egress_profiles(egress: Egress) -> Page[Profile]:
     """List the operator's named allow lists, all on one page."""
-    profiles = [Profile(name=name, allow=allow) for name, allow in (await egress.list_profiles()).items()]
+    profiles = [
+        Profile(name=name, allow=allow, source="settings" if name in egress.limits.profiles else "api")
+        for name, allow in (await egress.list_profiles()).items()
+    ]
     return Page(data=profiles, next_cursor=None)

@@ -25,9 +25,18 @@ const SANDBOX_ID = /\bsbx_[\da-f-]{36}/;
 
 const narrow = (changes, options) => setParams({ ...changes, cursor: "" }, options);
 const actionOf = ({ action }) => capital(action.replaceAll("_", " ").replace(/\bapi\b/, "API"));
-const actorOf = ({ actor, by_console: isConsole }) => [actor, isConsole && h("small", {}, "In the console")];
+
+function actorOf({ actor, by_console: isConsole }) {
+  const [organization, project, key] = actor.split("/");
+  return [
+    h("span", { title: key }, key, isConsole && h("span.aside", {}, "console")),
+    h("small", { title: actor }, `${organization}/${project}`),
+  ];
+}
 
 function result({ status }) {
+  // The log has the request, and not how the operation that it began has ended.
+  if (status === 202) return badge("accepted", "good");
   if (status < 400) return badge("succeeded");
   return status === 403 ? badge("forbidden", "bad") : badge("failed", "warn");
 }
@@ -66,7 +75,7 @@ const COLUMNS = [
     ],
     "grow lines",
   ],
-  ["Key", (event) => h("span", { title: event.actor }, actorOf(event)), "clip lines optional"],
+  ["Key", actorOf, "clip lines optional"],
   ["Address", (event) => event.address ?? "–", "muted optional"],
   ["Result", result],
 ];

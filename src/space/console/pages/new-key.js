@@ -3,16 +3,13 @@
 
 import { ApiError, call, list } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
+import { capital } from "../core/format.js";
 import { session } from "../core/session.js";
 import { NAME_RULE } from "../ui/administration.js";
 import { copyable } from "../ui/controls.js";
 import { dialog, field, fieldRow } from "../ui/dialog.js";
 
-const ROLES = [
-  ["read-only", "Read-only: lists and inspects"],
-  ["member", "Member: also uses its project"],
-  ["admin", "Admin: all projects, and keys"],
-];
+const ROLES = ["read-only", "member", "admin"].map((role) => [role, capital(role)]);
 const LIFETIMES = [
   ["1d", "In a day"],
   ["7d", "In 7 days"],
@@ -21,9 +18,9 @@ const LIFETIMES = [
   ["365d", "In a year"],
   ["", "Never"],
 ];
-const REACHES = [
+const OPERATOR = [
   ["", "No"],
-  ["yes", "Yes: also all organizations, nodes and pools"],
+  ["yes", "Yes, of the server"],
 ];
 
 export async function newKey(chosenOrganization) {
@@ -39,8 +36,10 @@ export async function newKey(chosenOrganization) {
       field("Project", "project", { options: projects.map(({ name }) => [name, name]), value: "default" }),
       field("Expires", "expires_in", { options: LIFETIMES, value: "90d" }),
     ),
-    field("Role", "role", { options: ROLES, value: "member" }),
-    session.identity.is_operator && field("Operator", "is_operator", { options: REACHES }),
+    fieldRow(
+      field("Role", "role", { options: ROLES, value: "member" }),
+      session.identity.is_operator && field("Operator", "is_operator", { options: OPERATOR }),
+    ),
   );
   const showCommand = (values) => fill(command, copyable(commandFor(organization, values)));
   showCommand({ project: "default", expires_in: "90d", role: "member" });

@@ -28,7 +28,7 @@ class SetProfile(Body):
 async def set_egress_profile(egress: Egress, name: Name, body: SetProfile) -> Profile:
     """Store a named allow list. It applies to the sandboxes that name it before the call returns."""
     await egress.set_profile(name, body.allow, may_replace=body.replace, expected=body.expected)
-    return Profile(name=name, allow=body.allow)
+    return Profile(name=name, allow=body.allow, source="api")
 
 
 @router.delete("/egress-profiles/{name}", openapi_extra=INCUBATING)
