@@ -4,7 +4,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness.console import MARKUP, answer, choose, go, press, row, run, sign_in, state
-from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -55,7 +54,7 @@ def test_a_sandbox_from_its_creation_to_its_deletion(page, tenant):
     expect(page.locator("tbody b")).to_have_text(["Wake", "Suspend", "Update", "Create"])
 
     go(page, "Sandboxes")
-    eventually(lambda: not sandbox.processes(), "the shell to end with its page")
+    assert len(sandbox.processes()) == 1
     choose(page, MARKUP, "Delete")
     answer(page, "Delete")
     expect(page.get_by_text("No sandboxes yet")).to_be_visible()
@@ -70,6 +69,8 @@ def test_looking_at_a_sandbox_neither_keeps_it_awake_nor_wakes_it(page, tenant):
     for tab in ("Overview", "Terminal", "Files"):
         go(page, tab)
         expect(page.get_by_role("heading", name="The sandbox is suspended")).to_be_visible()
+    go(page, "Timeline")
+    expect(page.locator(".entry").first).to_contain_text("Suspended It was idle")
     go(page, "Operations")
     expect(page.locator("tbody b")).to_have_text(["Suspend", "Create"])
     assert sandbox.info().state == "suspended"

@@ -58,10 +58,6 @@ async function callAs(token, method, path) {
 }
 
 export async function signOut() {
-  // First, while the token can still close the terminal.
-  const closing = [];
-  session.dispatchEvent(new CustomEvent("ending", { detail: closing }));
-  await Promise.all(closing);
   // It cuts the page's streams, and a request that follows may be refused before this one is answered.
   credentials.onRefused = () => end();
   await call("POST", "sign-out");

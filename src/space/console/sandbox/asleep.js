@@ -8,7 +8,8 @@ import { actionsFor } from "./actions.js";
 
 export function asleep(box, what) {
   const wake = actionsFor(box.sandbox, box.refresh).find(({ icon }) => icon === "play");
-  const action = wake && button(`${wake.label} it`, wake.run, { icon: "play", look: "primary" });
+  const action =
+    wake && button(`${wake.label} it`, wake.run, { icon: "play", look: "primary", off: wake.off });
   return empty("moon", `The sandbox is ${box.sandbox.state}`, `${what} only while it runs.`, action);
 }
 

@@ -3,7 +3,7 @@
 import { call, list, operate } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, nameOf, plural, when } from "../core/format.js";
-import { can } from "../core/session.js";
+import { needs } from "../core/session.js";
 import { card, chip, footnote } from "../ui/blocks.js";
 import { badge, menu } from "../ui/controls.js";
 import { confirm } from "../ui/dialog.js";
@@ -44,26 +44,29 @@ export function familyTab(box, signal) {
         run: () =>
           confirm(`Delete ${name}?`, "Sandboxes that were made from it are not affected.", "Delete", remove),
       },
-    ].filter((item) => item && can("member"));
+    ]
+      .filter(Boolean)
+      .map((item) => ({ ...item, off: needs("member") }));
   }
 
   function content(node) {
     if (node.omitted) return h("span.muted", {}, `and ${count(node.omitted)} more`);
-    const made = h("span.muted.last", {}, when(node.created_at));
+    const made = h("span.muted.last.optional", {}, when(node.created_at));
     if (!node.state) {
       const actions = menu(`Actions for ${node.name}`, checkpointActions(node), { key: node.id });
       return [
         icon("flag"),
         h("b", {}, node.name),
-        h("span.muted", {}, `checkpoint, ${bytes(node.size_bytes ?? 0)}`),
+        h("span.muted.optional", {}, `checkpoint, ${bytes(node.size_bytes ?? 0)}`),
         made,
         h("span.slot", {}, actions),
       ];
     }
+    const isDeleted = node.state === "deleted";
     const name =
-      node.state === "deleted"
+      isDeleted && !node.created_at
         ? h("span.muted", {}, nameOf(node))
-        : rowLink(`#/sandboxes/${node.id}/tree`, nameOf(node));
+        : rowLink(`#/sandboxes/${node.id}/${isDeleted ? "timeline" : "tree"}`, nameOf(node));
     const isFork = node.parent_id && !node.checkpoint_id;
     return [
       icon(isFork ? "fork" : "box"),

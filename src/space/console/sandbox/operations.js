@@ -12,14 +12,14 @@ import { rowLink, table } from "../ui/table.js";
 const MOST = 200;
 const STARTS = { pool: "From a warm pool", restore: "Restored from a snapshot", boot: "Booted" };
 
-function outcome({ terminal_error: error, result }) {
-  const { start, snapshot_id: snapshot } = result?.controller_response ?? {};
+export function outcomeOf({ terminal_error: error, result }) {
+  const { start, snapshot_id: snapshot, warning } = result?.controller_response ?? {};
   const text =
     error?.message ??
     STARTS[start] ??
     result?.sandbox_ids?.map(shortId).join(", ") ??
     (snapshot && shortId(snapshot));
-  return h("span", { title: text }, text);
+  return [text, warning && `Warning: ${warning}`].filter(Boolean).join(". ");
 }
 
 /** The latest of one sandbox, or of all. `head` goes above them. */
@@ -35,8 +35,8 @@ export function operationList(sandboxId, signal, head) {
       ({ target_id: id }) => rowLink(`#/sandboxes/${id}`, h("code", {}, shortId(id))),
     ],
     ["State", ({ state }) => badge(state, state === "running" ? "busy" : undefined)],
-    ["Outcome", outcome, "grow muted"],
-    ["Took", (operation) => (operation.completed_at ? duration(tookMs(operation)) : "–"), "end"],
+    ["Outcome", (each) => h("span", { title: outcomeOf(each) }, outcomeOf(each)), "grow muted optional"],
+    ["Took", (operation) => (operation.completed_at ? duration(tookMs(operation)) : "–"), "end optional"],
     ["Asked", (operation) => when(operation.created_at), "muted end"],
   ].filter(Boolean);
   const none = () =>

@@ -15,9 +15,11 @@ import { operationsTab } from "./operations.js";
 import { overviewTab } from "./overview.js";
 import { processesTab } from "./processes.js";
 import { terminalTab } from "./terminal.js";
+import { timelineTab } from "./timeline/tab.js";
 
 const TABS = {
   overview: ["Overview", overviewTab],
+  timeline: ["Timeline", timelineTab],
   terminal: ["Terminal", terminalTab],
   files: ["Files", filesTab],
   processes: ["Processes", processesTab],
@@ -25,6 +27,10 @@ const TABS = {
   operations: ["Operations", operationsTab],
   tree: ["Forks and checkpoints", familyTab],
 };
+const TABS_ONCE_DELETED = { timeline: TABS.timeline, operations: TABS.operations };
+
+const unlessMissing = (request) =>
+  request.catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
 export function sandboxPage({ id, signal }) {
   // What the tabs share. It tells of a new `state`.
@@ -34,52 +40,62 @@ export function sandboxPage({ id, signal }) {
     sandbox: null,
     refresh: () => head.refresh(),
   });
-  const [nav, panel, kept] = [h("nav.tabs", { "aria-label": "Sandbox" }), h("div"), h("div")];
-  const lower = h("div.stack", { hidden: true }, nav, h("div", {}, panel, kept));
-  let tab, tabLife;
+  const [nav, panel] = [h("nav.tabs", { "aria-label": "Sandbox" }), h("div")];
+  const lower = h("div.stack", { hidden: true }, nav, panel);
+  let wantedTab, tabLife;
+
+  /** A deleted sandbox is shown for as long as one of its logs is kept. */
+  async function load() {
+    if (box.sandbox?.state === "deleted") return box.sandbox;
+    const sandbox = await unlessMissing(get(box.path));
+    if (sandbox) return sandbox;
+    const remains =
+      (await unlessMissing(get(`${box.path}/lifecycle-events`, { limit: 1 }))) ??
+      (await get("egress-events", { sandbox_id: id, limit: 1 })).data[0];
+    return remains ? { id, name: box.sandbox?.name, state: "deleted" } : null;
+  }
 
   function render(sandbox) {
     const before = box.sandbox;
     lower.hidden = !sandbox;
     if (!sandbox) {
       tabLife?.abort();
-      const back = h("a", { href: "#/" }, "Back to the list");
-      return card(
-        empty(
-          "box",
-          "There is no such sandbox",
-          "It has been deleted, or it is another organization's.",
-          back,
-        ),
-      );
+      setTitle("No such sandbox");
+      const text = "It was deleted long ago, or it is another project's.";
+      return card(empty("box", "There is no such sandbox", text, h("a", { href: "#/" }, "Back to the list")));
     }
     box.sandbox = sandbox;
-    if (!before) showTab(tab);
+    const isDeleted = sandbox.state === "deleted";
+    if (!before || isDeleted) showTab(wantedTab);
     else if (before.state !== sandbox.state) box.dispatchEvent(new Event("state"));
     setTitle(nameOf(sandbox));
-    const action = ({ label, run, icon, isDanger }) =>
-      button(label, run, { icon, look: isDanger ? "danger square" : "" });
+    const action = ({ label, run, icon, isDanger, off }) =>
+      button(label, run, { icon, off, look: isDanger ? "danger square" : "" });
     const title = h(
       "div.title",
       {},
       h("h1", { title: nameOf(sandbox) }, nameOf(sandbox)),
       badge(sandbox.state),
     );
+    const isOnRequest = sandbox.conditions?.some(({ reason }) => reason === "stopped_on_request");
     return [
       h(
         "header.page-head",
         {},
         h("div", {}, title, copyable(id)),
-        h("div.actions", {}, actionsFor(sandbox, box.refresh).map(action)),
+        !isDeleted && h("div.actions", {}, actionsFor(sandbox, box.refresh).map(action)),
       ),
       ["failed", "stopped"].includes(sandbox.state) &&
+        !isOnRequest &&
         h("p.notice", {}, capital(sandbox.conditions[0].message)),
     ];
   }
 
   function showTab(wanted) {
-    tab = Object.hasOwn(TABS, wanted) ? wanted : "overview";
+    wantedTab = wanted;
     if (!box.sandbox) return;
+    const tabs = box.sandbox.state === "deleted" ? TABS_ONCE_DELETED : TABS;
+    const tab = Object.hasOwn(tabs, wanted) ? wanted : Object.keys(tabs)[0];
     const link = ([name, [label]], index) =>
       h(
         "a",
@@ -91,17 +107,15 @@ export function sandboxPage({ id, signal }) {
         },
         label,
       );
-    fill(nav, Object.entries(TABS).map(link));
+    fill(nav, Object.entries(tabs).map(link));
+    // On a phone, not all the tabs fit.
+    const current = nav.querySelector("[aria-current]");
+    nav.scrollLeft = current.offsetLeft - nav.offsetLeft - (nav.clientWidth - current.offsetWidth) / 2;
     tabLife?.abort();
     tabLife = new AbortController();
-    // The terminal lasts as long as the page.
-    kept.hidden = tab !== "terminal";
-    fill(panel, kept.hidden && TABS[tab][1](box, AbortSignal.any([signal, tabLife.signal])));
-    if (!kept.hidden && !kept.firstChild) fill(kept, terminalTab(box, signal));
-    if (!kept.hidden) kept.firstChild.enter?.();
+    fill(panel, tabs[tab][1](box, AbortSignal.any([signal, tabLife.signal])));
   }
 
-  const load = () => get(box.path).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
   const head = live({ signal, everyMs: 1000, load, render });
   return Object.assign(h("div.stack", {}, h("a.back", { href: "#/" }, "← Sandboxes"), head, lower), {
     showTab,

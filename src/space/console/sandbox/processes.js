@@ -1,57 +1,57 @@
-// The commands that run in a sandbox.
+// The commands that run in a sandbox, and the processes that earlier ones have left.
 
-import { call, list } from "../core/api.js";
+import { list } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { count } from "../core/format.js";
 import { can } from "../core/session.js";
-import { card, footnote } from "../ui/blocks.js";
+import { card, cardHead, footnote } from "../ui/blocks.js";
 import { button } from "../ui/controls.js";
-import { confirm } from "../ui/dialog.js";
 import { empty, membersOnly } from "../ui/states.js";
 import { table } from "../ui/table.js";
 import { whileRunning } from "./asleep.js";
+import { kill, lineOf } from "./commands.js";
 
-const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-const lineOf = (process) => process.command.map(quoted).join(" ");
+const MOST = 1000;
+
+/** An agent of an earlier release cannot list them. */
+export const listBackground = (box) =>
+  list(`${box.path}/background-processes`, { passive: true }, MOST).catch((error) =>
+    error.status === 412 ? { data: [] } : Promise.reject(error),
+  );
 
 export function processesTab(box, signal) {
   if (!can("member")) return card(membersOnly("Listing processes"));
-  const place = { page: 0 };
-
-  function kill(process) {
-    const submit = () => call("POST", `${box.path}/processes/${process.process_id}:kill`).then(view.refresh);
-    return confirm(
-      `Kill process ${process.pid}?`,
-      "It ends at once, with everything that it has started.",
-      "Kill",
-      submit,
-    );
-  }
-
-  const columns = [
+  const places = [{ page: 0 }, { page: 0 }];
+  const code = (text) => h("code", { title: text }, text);
+  const killer = (process) =>
+    button("Kill", () => kill(box, process, view.refresh), { look: "small danger", key: process.pid });
+  const columns = (last) => [
     ["PID", (process) => process.pid, "muted"],
-    ["Command", (process) => h("code", { title: lineOf(process) }, lineOf(process)), "grow"],
-    ["User", (process) => process.user, "clip"],
-    ["Directory", (process) => h("code", { title: process.cwd }, process.cwd), "clip muted"],
-    [
-      "",
-      (process) => button("Kill", () => kill(process), { look: "small danger", key: process.process_id }),
-      "end",
-    ],
+    ["Command", (process) => code(lineOf(process)), "grow"],
+    ["User", (process) => process.user, "clip optional"],
+    [...last, "clip muted optional"],
+    ["", killer, "end"],
   ];
-  const render = ({ data }) =>
-    data.length
+  const directory = ["Directory", ({ cwd }) => code(cwd)];
+  const origin = ["Left by", ({ origin_command: command }) => code(lineOf({ command }))];
+  const none = "Commands that the SDK, the command line or a terminal starts appear here.";
+
+  const render = ([commands, background]) => [
+    commands.data.length
       ? card(
-          table("Processes", columns, data, place),
-          footnote("Commands that were started through Space. Their children are not listed."),
+          cardHead("Commands"),
+          table("Processes", columns(directory), commands.data, places[0]),
+          footnote("The children of a running command, such as a terminal's jobs, are not listed."),
         )
-      : card(
-          empty(
-            "activity",
-            "No command is running",
-            "Commands that the SDK, the command line or a terminal starts appear here.",
-          ),
-        );
-  const load = () => list(`${box.path}/processes`, { passive: true });
+      : card(empty("activity", "No command is running", none)),
+    background.data.length > 0 &&
+      card(
+        cardHead("Left in the background"),
+        table("Background processes", columns(origin), background.data, places[1]),
+        background.hasMore && footnote(`These are the first ${count(MOST)}. space ps has them all.`),
+      ),
+  ];
+  const load = () => Promise.all([list(`${box.path}/processes`, { passive: true }), listBackground(box)]);
   const view = whileRunning(box, "Its processes can be listed", { signal, everyMs: 2000, load, render });
   return view;
 }
