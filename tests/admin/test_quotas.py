@@ -196,3 +196,13 @@ def test_a_quota_below_current_use_is_set_with_a_warning(api, organization):
     assert done.returncode == 0
     [warning] = done.stderr.splitlines()
     assert "memory_mib is now 255, and 256 are in use" in warning
+
+
+def test_organizations_are_searched_and_listed_with_their_use_on_request(api, organization):
+    def listed(**query):
+        return [each["in_use"] for each in api.http.get("/v1/organizations", params=query).json()["data"]]
+
+    assert queue_create(organization.http, resources=SMALL).status_code == 202
+    assert listed(name_contains=organization.name[1:].upper()) == [None]
+    assert listed(name_contains=organization.name, include_usage=True) == [organization.usage()]
+    assert listed(name_contains="%") == []

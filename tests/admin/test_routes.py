@@ -22,7 +22,7 @@ FOR_READERS = re.compile(
     r"""GET\ /v1/(
         whoami | usage(/sandboxes)? | environments | secrets | egress-(events|profiles) | lifecycle-events
         | (snapshots|templates|volumes)(/\{\w+\})? | template-builds(/\{\w+\}(/logs)?)?
-        | operations(/\{\w+\}(/events)?)?
+        | operations(/\{\w+\}(/events)?)? | queue
         | sandboxes:find | sandboxes(/\{\w+\}(
             /(snapshots|sessions)(/\{\w+\})? | /(lifecycle-events|ports|stats|family)
             | /network-policy(/suggestion)?

@@ -7,6 +7,7 @@ import { capacityPage } from "./pages/capacity.js";
 import { disksPage } from "./pages/disks.js";
 import { egressProfilesPage } from "./pages/egress-profiles.js";
 import { keysPage } from "./pages/keys.js";
+import { organizationsPage } from "./pages/organizations.js";
 import { projectsPage } from "./pages/projects.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
 import { secretsPage } from "./pages/secrets.js";
@@ -44,6 +45,11 @@ export const ROUTES = [
     menu: { group: "Organization", label: "Audit log", icon: "list", key: "l" },
   },
 
+  {
+    path: "organizations",
+    page: organizationsPage,
+    menu: { group: "Operator", label: "Organizations", icon: "building", key: "o" },
+  },
   {
     path: "capacity",
     page: capacityPage,

@@ -38,6 +38,8 @@ export interface TemplateOptions extends Abortable {
   logins?: Login[];
   runtime?: string;
   noCache?: boolean;
+  /** If false, a name that is taken throws `Conflict`. */
+  replace?: boolean;
   /** By default an hour. */
   timeoutMs?: number;
   /** By default the log goes to standard error. */
@@ -58,7 +60,7 @@ export interface BuildOptions extends TemplateOptions {
 const TEMPLATE_OPTIONS = [
   "startCommand", "readyCommand", "readyPort", "readyTimeoutMs",
   "vcpu", "memoryMib", "diskMib", "defaultNetworkPolicy",
-  "networkPolicy", "logins", "runtime", "noCache", "timeoutMs", "onLog",
+  "networkPolicy", "logins", "runtime", "noCache", "replace", "timeoutMs", "onLog",
 ] as const;
 
 /** A method that makes a template returns its digest, or throws `OperationFailed`. */
@@ -178,6 +180,7 @@ function bodyOf(template: string, options: TemplateOptions): Request {
     logins,
     runtime,
     no_cache: options.noCache,
+    replace: options.replace,
     timeout: duration(options.timeoutMs, "timeoutMs"),
   };
 }

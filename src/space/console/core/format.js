@@ -19,6 +19,12 @@ export function bytes(size) {
   return `${short(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+/** Never rounded, for a size that someone has chosen. */
+export function mebibytes(mib) {
+  const power = [2, 1, 0].find((power) => mib % 1024 ** power === 0 && mib >= 1024 ** power) ?? 0;
+  return `${count(mib / 1024 ** power)} ${["MiB", "GiB", "TiB"][power]}`;
+}
+
 export function duration(ms) {
   if (ms < 1000) return `${Math.round(ms)} ms`;
   if (ms < 120_000) return `${short(ms / 1000)} s`;

@@ -1,8 +1,13 @@
-// What the organization holds, how long its creates take, and its latest operations.
+// The overview: what the organization holds, what waits, how long creates take, and the latest operations.
 
+import { hrefOf } from "../core/address.js";
 import { get, list } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { MIB, bytes, count, duration, plural, tookMs } from "../core/format.js";
+import { duration, plural, tookMs } from "../core/format.js";
+import { session } from "../core/session.js";
+import { density } from "../operator/density.js";
+import { queue } from "../operator/queue.js";
+import { QUOTAS } from "../operator/quotas.js";
 import { operationList } from "../sandbox/operations.js";
 import { card, cardHead, meter, pageHead, tile } from "../ui/blocks.js";
 import { chart } from "../ui/chart.js";
@@ -15,25 +20,22 @@ const PATHS = [
   ["restore", "Restore", "accent"],
   ["boot", "Boot", "warn"],
 ];
-const inMib = (mib) => bytes(mib * MIB);
-const QUOTAS = [
-  ["sandboxes", "Sandboxes", count],
-  ["vcpu", "vCPUs", count],
-  ["memory_mib", "Memory", inMib],
-  ["storage_mib", "Storage", inMib],
-];
 
 export function activityPage({ signal }) {
   const held = () => get("usage").then(({ in_use, quotas }) => ({ in_use, quotas }));
+  const { organization, is_operator: isOperator } = session.identity;
+  const quotas = isOperator && h("a", { href: hrefOf("organizations", { q: organization }) }, "Quotas");
   return h(
     "div.stack",
     {},
-    pageHead("Activity", "What the organization holds, and how quickly its sandboxes start."),
+    pageHead("Activity", "What the organization holds, and how quickly its sandboxes start.", quotas),
     live({ signal, everyMs: 10_000, load: held, render: tiles }),
+    isOperator && density(signal),
+    queue(signal),
     live({
       signal,
       everyMs: 10_000,
-      load: () => list("operations", { kind: "create_sandbox" }, MOST),
+      load: () => list("operations", { kind: "create_sandbox", include_helpers: false }, MOST),
       render: latency,
     }),
     operationList(null, signal, cardHead("Operations")),
@@ -41,7 +43,7 @@ export function activityPage({ signal }) {
 }
 
 function tiles({ in_use: used, quotas }) {
-  const one = ([key, label, format]) =>
+  const one = ({ key, label, format }) =>
     quotas[key] == null
       ? tile(label, format(used[key]), "no quota")
       : tile(label, format(used[key]), `of ${format(quotas[key])}`, meter(label, used[key], quotas[key]));

@@ -1,19 +1,25 @@
 // Templates, and their builds.
 
+import { onParams, param } from "../core/address.js";
 import { call, list } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { MIB, bytes, duration, tookMs, when } from "../core/format.js";
-import { can } from "../core/session.js";
+import { MIB, bytes, duration, plural, tookMs, when } from "../core/format.js";
+import { matcher } from "../core/search.js";
+import { needs } from "../core/session.js";
 import { isImage, newSandbox } from "../sandbox/create.js";
+import { forEachRow } from "../ui/batch.js";
 import { card, cardHead, chip, footnote, pageHead } from "../ui/blocks.js";
-import { badge, button, menu } from "../ui/controls.js";
-import { confirm, dialog, field } from "../ui/dialog.js";
+import { badge, button, menu, search } from "../ui/controls.js";
+import { confirm } from "../ui/dialog.js";
 import { live } from "../ui/live.js";
+import { selectable } from "../ui/selection.js";
 import { empty } from "../ui/states.js";
 import { rowLink, table } from "../ui/table.js";
+import { newBuild } from "./build-form.js";
 
 const MOST_BUILDS = 200;
 const MOST_TAGS = 3;
+const KEPT = "Sandboxes and checkpoints keep what they use.";
 
 const BUILD_COLUMNS = [
   ["Template", (build) => rowLink(`#/builds/${build.id}`, build.template), "clip"],
@@ -26,105 +32,139 @@ const BUILD_COLUMNS = [
         { title: build.error?.message },
         build.error?.message ?? h("code", {}, build.digest?.slice(0, 19)),
       ),
-    "grow muted",
+    "grow muted optional",
   ],
-  ["Took", (build) => (build.completed_at ? duration(tookMs(build)) : "–"), "end"],
+  ["Took", (build) => (build.completed_at ? duration(tookMs(build)) : "–"), "end optional"],
   ["Started", (build) => when(build.created_at), "muted end"],
 ];
 
-export function templatesPage({ signal }) {
-  const places = [{ page: 0 }, { page: 0 }];
+const nameOf = ({ name }) => name;
+const tagsOf = ({ variants }) => variants.flatMap((variant) => variant.tags);
+// The server's own have no time of last use.
+const isOwn = ({ variants }) => variants.some((variant) => variant.last_used_at);
+const remove = ({ name }) => call("DELETE", `templates/${encodeURIComponent(name)}`);
 
-  function actions({ name, variants }) {
-    const tag = variants
-      .flatMap((variant) => variant.tags)
-      .sort((a, b) => (b === "latest") - (a === "latest"))[0];
-    const remove = () => call("DELETE", `templates/${encodeURIComponent(name)}`).then(view.refresh);
-    const items = [
-      !isImage(name) && (tag || !variants.length) && {
-        label: "New sandbox",
-        icon: "plus",
-        run: () => newSandbox(tag && tag !== "latest" ? `${name}:${tag}` : name),
-      },
-      variants.length && {
-        label: "Delete",
-        icon: "trash",
-        isDanger: true,
-        run: () =>
-          confirm(
-            `Delete ${name}?`,
-            "All its tags go. Sandboxes and checkpoints keep what they use.",
-            "Delete",
-            remove,
-          ),
-      },
-    ];
-    return can("member") && menu(`Actions for ${name}`, items.filter(Boolean));
-  }
-
-  function tags({ variants }) {
-    const all = variants.flatMap((variant) => variant.tags);
-    if (!variants.length) return "Built at first use";
-    return h(
-      "div.chips",
-      { title: all.join(", ") },
-      all.slice(0, MOST_TAGS).map((tag) => chip(tag)),
-      all.length > MOST_TAGS && `+${all.length - MOST_TAGS}`,
-    );
-  }
-
-  const columns = [
-    [
-      "Name",
-      ({ name, description }) => [h("b", {}, name), description && h("small", {}, description)],
-      "grow lines",
-    ],
-    ["Tags", tags, "muted"],
-    ["Least disk", ({ variants: [latest] }) => (latest ? bytes(latest.size_mib * MIB) : "–"), "muted end"],
-    ["Updated", (template) => when(template.updated_at), "muted"],
-    ["", actions, "end"],
-  ];
-  const none = () =>
-    empty(
-      "layers",
-      "No builds this week",
-      "Build a template from a Dockerfile here, or with space template build.",
-    );
-  const view = live({
-    signal,
-    everyMs: 3000,
-    load: () => Promise.all([list("templates"), list("template-builds", {}, MOST_BUILDS)]),
-    render: ([templates, builds]) => [
-      card(table("Templates", columns, templates.data, places[0])),
-      card(
-        cardHead("Builds"),
-        builds.data.length ? table("Builds", BUILD_COLUMNS, builds.data, places[1]) : none(),
-        builds.hasMore && footnote(`These are the newest ${MOST_BUILDS}.`),
-      ),
-    ],
-  });
-  const build = button("New build", newBuild, { icon: "plus", look: "primary", "aria-keyshortcuts": "n" });
+function tagChips(template) {
+  const all = tagsOf(template);
+  if (!template.variants.length) return "Built at first use";
   return h(
-    "div.stack",
-    {},
-    pageHead("Templates", "What a new sandbox starts with.", can("member") && build),
-    view,
+    "div.chips",
+    { title: all.join(", ") },
+    all.slice(0, MOST_TAGS).map((tag) => chip(tag)),
+    all.length > MOST_TAGS && `+${all.length - MOST_TAGS}`,
   );
 }
 
-function newBuild() {
-  const body = [
-    field("Name", "template", { required: true, placeholder: "app or app:v2" }),
-    field("Dockerfile", "dockerfile", {
-      required: true,
-      rows: 9,
-      value: "FROM base\n",
-      hint: "To COPY files in, use space template build.",
-    }),
+function rowActions(template, refresh) {
+  const { name, variants } = template;
+  const [tag] = tagsOf(template).sort((a, b) => (b === "latest") - (a === "latest"));
+  const items = [
+    !isImage(name) &&
+      (tag || !variants.length) && {
+        label: "New sandbox",
+        icon: "plus",
+        off: needs("member"),
+        run: () => newSandbox(tag && tag !== "latest" ? `${name}:${tag}` : name),
+      },
+    {
+      label: "Delete",
+      icon: "trash",
+      isDanger: true,
+      off: needs("member") ?? (!isOwn(template) && "It comes with the server."),
+      run: () =>
+        confirm(`Delete ${name}?`, `All its tags go. ${KEPT}`, "Delete", () =>
+          remove(template).then(refresh),
+        ),
+    },
   ];
-  async function submit({ template, dockerfile }) {
-    const { id } = await call("POST", "template-builds", { body: { template: template.trim(), dockerfile } });
-    location.hash = `#/builds/${id}`;
+  return menu(`Actions for ${name}`, items.filter(Boolean));
+}
+
+function selectionActions(selected, refresh) {
+  const rows = selected.filter(isOwn);
+  const others = selected.filter((template) => !isOwn(template)).map(nameOf);
+  const leftOut = others.length > 0 && ` Those that come with the server stay: ${others.join(", ")}.`;
+  const run = () =>
+    forEachRow({
+      title: `Delete ${plural(rows.length, "template")}?`,
+      consequence: [`All their tags go. ${KEPT}`, leftOut],
+      verb: "Delete",
+      done: `Deleted ${plural(rows.length, "template")}`,
+      isDanger: true,
+      rows,
+      nameOf,
+      run: remove,
+    }).then(refresh);
+  const off = needs("member") ?? (!rows.length && "These come with the server.");
+  return [{ label: "Delete", icon: "trash", isDanger: true, off, run }];
+}
+
+export function templatesPage({ signal }) {
+  const places = [{ page: 0 }, { page: 0 }];
+  const selectableTable = selectable({
+    nameOf,
+    idOf: nameOf,
+    actions: (rows) => selectionActions(rows, view.refresh),
+  });
+  const columns = [
+    [
+      "Name",
+      ({ name, description }) => [h("b", { title: name }, name), description && h("small", {}, description)],
+      "grow lines",
+    ],
+    ["Tags", tagChips, "muted optional"],
+    [
+      "Least disk",
+      ({ variants: [latest] }) => (latest ? bytes(latest.size_mib * MIB) : "–"),
+      "muted end optional",
+    ],
+    ["Updated", (template) => when(template.updated_at), "muted optional"],
+    ["", (template) => rowActions(template, view.refresh), "end"],
+  ];
+
+  function render([allTemplates, allBuilds]) {
+    const matches = matcher(param("q"));
+    const references = (template) => tagsOf(template).map((tag) => `${template.name}:${tag}`);
+    const templates = allTemplates.data.filter((each) =>
+      matches([each.name, each.description, ...references(each)]),
+    );
+    const builds = allBuilds.data.filter((build) => matches([build.template, build.id, build.state]));
+    // Also without rows, which empties the selection.
+    const rows = selectableTable("Templates", columns, templates, places[0]);
+    const noBuilds = allBuilds.data.length
+      ? empty("search", "No build matches", "Try another search.")
+      : empty(
+          "layers",
+          "No builds this week",
+          "Build a template from a Dockerfile here, or with space template build.",
+        );
+    return [
+      card(templates.length ? rows : empty("search", "No template matches", "Try another search.")),
+      card(
+        cardHead("Builds"),
+        builds.length ? table("Builds", BUILD_COLUMNS, builds, places[1]) : noBuilds,
+        allBuilds.hasMore && footnote(`Only the newest ${MOST_BUILDS} are shown and searched.`),
+      ),
+    ];
   }
-  return dialog({ title: "New build", body, verb: "Build", submit, isWide: true });
+
+  const load = () => Promise.all([list("templates"), list("template-builds", {}, MOST_BUILDS)]);
+  const view = live({ signal, everyMs: 3000, load, render });
+  onParams(signal, () => {
+    for (const place of places) place.page = 0;
+    view.redraw();
+  });
+  const build = button("New build", () => newBuild(), {
+    icon: "plus",
+    look: "primary",
+    off: needs("member"),
+    "aria-keyshortcuts": "n",
+  });
+  return h(
+    "div.stack",
+    {},
+    pageHead("Templates", "What a new sandbox starts with.", build),
+    h("div.toolbar", {}, search("Search templates and builds", signal)),
+    view,
+  );
 }

@@ -53,12 +53,16 @@ async def get(connection: Connection, name: str) -> OrganizationRecord:
     return organization
 
 
-async def list_page(connection: Connection, after: UUID, limit: int) -> list[OrganizationRecord]:
+async def list_page(
+    connection: Connection, after: UUID, limit: int, name_contains: str = ""
+) -> list[OrganizationRecord]:
     query = f"""
-        SELECT {_ORGANIZATION.columns} FROM organizations WHERE name IS NOT NULL AND id > $after
+        SELECT {_ORGANIZATION.columns} FROM organizations WHERE strpos(name, $part) > 0 AND id > $after
         ORDER BY id LIMIT $limit
     """
-    return await _ORGANIZATION.fetch_all(connection, query, after=after, limit=limit)
+    return await _ORGANIZATION.fetch_all(
+        connection, query, after=after, limit=limit, part=name_contains.lower()
+    )
 
 
 async def update_limits(

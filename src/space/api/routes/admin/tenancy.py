@@ -12,7 +12,7 @@ from space.api.middleware import revocation
 from space.api.middleware.auth import management_router, operator_router
 from space.api.openapi import INCUBATING
 from space.api.pagination import Cursor, Limit, Paging
-from space.api.schemas.fields import Body, Duration, reject_misspelt_query
+from space.api.schemas.fields import Body, Duration, reject_misspelt_query, text_up_to
 from space.api.schemas.responses import Ok, Page
 from space.control.records.tenancy import OrganizationRecord
 from space.control.services.api_keys import ApiKeyRequest
@@ -60,13 +60,13 @@ class CreateOrganization(Limits):
 class Organization(BaseModel):
     name: str
     quotas: Quotas
-    in_use: dict[str, int] = Field(description="At this moment, by the names of the quotas.")
+    in_use: dict[str, int] | None = Field(description="By the quotas' names. In a list, only on request.")
     requests_per_second: int | None
     created_at: datetime
 
     @classmethod
-    async def of(cls, row: OrganizationRecord, tenancy: Tenancy) -> Self:
-        return cls.model_validate(vars(row) | {"in_use": await tenancy.get_current_usage(row.id)})
+    def of(cls, row: OrganizationRecord, in_use: dict[Quota, int] | None) -> Self:
+        return cls.model_validate(vars(row) | {"in_use": in_use})
 
 
 class CreateProject(Body):
@@ -109,16 +109,26 @@ async def create_organization(tenancy: Tenancy, subject: Subject, body: CreateOr
     """Create an organization, with a project named default."""
     created = await tenancy.create_organization(body.name, body.changes())
     subject.set(created.name, created.id)
-    return await Organization.of(created, tenancy)
+    return Organization.of(created, await tenancy.get_current_usage(created.id))
 
 
 @organizations_router.get("/organizations", openapi_extra=INCUBATING)
-async def list_organizations(tenancy: Tenancy, limit: Limit = 0, cursor: Cursor = None) -> Page[Organization]:
+async def list_organizations(
+    tenancy: Tenancy,
+    name_contains: Annotated[str, text_up_to(1024)] = "",
+    include_usage: bool = False,
+    limit: Limit = 0,
+    cursor: Cursor = None,
+) -> Page[Organization]:
     """List organizations, oldest first."""
     paging = Paging("organizations", limit, cursor)
-    rows = await tenancy.list_organizations(paging.last_uuid or UUID(int=0), paging.limit)
+    rows = await tenancy.list_organizations(paging.last_uuid or UUID(int=0), paging.limit, name_contains)
     ids = {row.name: str(row.id) for row in rows}
-    return paging.page([await Organization.of(row, tenancy) for row in rows], lambda each: ids[each.name])
+    found = [
+        Organization.of(row, await tenancy.get_current_usage(row.id) if include_usage else None)
+        for row in rows
+    ]
+    return paging.page(found, lambda each: ids[each.name])
 
 
 @organizations_router.patch("/organizations/{name}", openapi_extra=INCUBATING)
@@ -126,7 +136,7 @@ async def limit_organization(tenancy: Tenancy, subject: Subject, name: Name, bod
     """Change an organization's limits. Resources that it already holds are not affected."""
     changed = await tenancy.update_limits(name, body.changes())
     subject.set(" ".join(f"{what}={value}" for what, value in body.changes().items()), changed.id)
-    return await Organization.of(changed, tenancy)
+    return Organization.of(changed, await tenancy.get_current_usage(changed.id))
 
 
 @organizations_router.delete("/organizations/{name}", openapi_extra=INCUBATING)
