@@ -1,45 +1,49 @@
 // A sandbox's files. Listing them is no activity; reading or changing one is.
 
-import { call, reaching, request } from "../core/api.js";
-import { h } from "../core/dom.js";
-import { MIB, bytes, when } from "../core/format.js";
+import { currentPath, hrefOf, onParams, param, setParams } from "../core/address.js";
+import { fill, focusKey, h } from "../core/dom.js";
+import { bytes, count, when } from "../core/format.js";
 import { can } from "../core/session.js";
 import { card } from "../ui/blocks.js";
-import { button, menu } from "../ui/controls.js";
-import { confirm, dialog } from "../ui/dialog.js";
+import { button, menu, search } from "../ui/controls.js";
 import { icon } from "../ui/icons.js";
+import { selectable } from "../ui/selection.js";
 import { empty, membersOnly } from "../ui/states.js";
-import { table } from "../ui/table.js";
-import { attempt, toast } from "../ui/toast.js";
+import { rowLink } from "../ui/table.js";
+import { toast } from "../ui/toast.js";
 import { whileRunning } from "./asleep.js";
+import { makeDirectory, moveAll, remove, removeAll, rename } from "./files/changes.js";
+import { filesClient } from "./files/client.js";
+import { parentOf, partsOf, pathOf } from "./files/paths.js";
+import { download, downloadAll, preview } from "./files/reading.js";
+import { uploadAll } from "./files/uploads.js";
 
-const PREVIEW_BYTES = 256 * 1024;
-// A download passes through the page's memory.
-const MAX_DOWNLOAD_BYTES = 256 * MIB;
 const MAX_ENTRIES = 100000;
 
 export function filesTab(box, signal) {
   if (!can("member")) return card(membersOnly("Reading files"));
-  const [files, place] = [`${box.path}/files`, { page: 0 }];
-  const ask = (verb, body) => call("POST", `${files}:${verb}`, { body });
+  const [files, place, listing] = [filesClient(box), { page: 0 }, h("div")];
+  const finder = search("Filter by name", signal);
+  const changing = (change, ...what) => change(files, ...what).finally(view.refresh);
+  let shown;
 
   /** Where commands start, which only the paths in a listing tell. */
   async function startingDirectory() {
-    const { entries } = await ask("list", { path: ".", passive: true, limit: 1 }).catch(() => ({
-      entries: [],
-    }));
-    return (box.directory = entries.length ? parentOf(entries[0].path) : "/");
+    const { entries } = await files.list(".", { limit: 1 }).catch(() => ({ entries: [] }));
+    return entries.length ? parentOf(entries[0].path) : "/";
   }
 
   async function load() {
-    const path = box.directory ?? (await startingDirectory());
+    const path = pathOf(partsOf(param("dir") || box.directory || (await startingDirectory())));
+    box.directory = path;
+    if (!param("dir") && !signal.aborted) setParams({ dir: path }, { replace: true });
     try {
       const entries = [];
       let cursor = null;
       do {
         if (entries.length >= MAX_ENTRIES)
-          return { path, problem: `It has more than ${MAX_ENTRIES} entries. Use space file ls.` };
-        const page = await ask("list", { path, passive: true, cursor });
+          return { path, problem: `It has more than ${count(MAX_ENTRIES)} entries. Use space file ls.` };
+        const page = await files.list(path, { cursor });
         entries.push(...page.entries);
         cursor = page.next_cursor;
       } while (cursor);
@@ -50,155 +54,118 @@ export function filesTab(box, signal) {
     }
   }
 
-  function go(path) {
-    [box.directory, place.page] = [path, 0];
-    return view.refresh();
-  }
-
-  async function upload(directory, entries, chosen) {
-    async function send() {
-      for (const file of chosen)
-        await request("PUT", files, { query: pathQuery(join(directory, file.name)), body: file });
-      toast(`Uploaded ${chosen.length === 1 ? chosen[0].name : `${chosen.length} files`}`);
-    }
-    const taken = chosen
-      .map((file) => file.name)
-      .filter((name) => entries.some((entry) => entry.name === name));
-    await (taken.length
-      ? confirm("Replace what is there?", `${directory} has ${taken.join(", ")} already.`, "Replace", send)
-      : attempt(send));
-    view.refresh();
-  }
-
-  function remove({ path, name, file_type: type }) {
-    const consequence =
-      type === "directory" ? "It goes for good, with all that it holds." : "It goes for good.";
-    return confirm(`Delete ${name}?`, consequence, "Delete", () =>
-      ask("remove", { path, recursive: true }).then(view.refresh),
-    );
-  }
+  const linkTo = (path) => hrefOf(currentPath(), { dir: path });
 
   function name(entry) {
-    const open = () => (entry.leads_to_directory ? go(entry.path) : preview(files, entry));
-    const link = button(entry.name, open, {
-      icon: entry.leads_to_directory ? "folder" : "file",
-      look: "row-link",
-      key: entry.path,
-    });
+    const link = entry.leads_to_directory
+      ? rowLink(linkTo(entry.path), icon("folder"), entry.name)
+      : button(entry.name, () => preview(files, entry), { icon: "file", look: "row-link", key: entry.path });
     return [link, entry.symlink_target && h("code.aside", {}, `→ ${entry.symlink_target}`)];
   }
 
   function actions(entry) {
-    const saving = entry.leads_to_directory
-      ? []
-      : [{ label: "Download", icon: "download", run: () => download(files, entry) }];
+    const saving = entry.leads_to_directory ? "Download as a tar" : "Download";
     return menu(`Actions for ${entry.name}`, [
-      ...saving,
-      { label: "Delete", icon: "trash", isDanger: true, run: () => remove(entry) },
+      { label: saving, icon: "download", run: () => download(files, entry) },
+      { label: "Rename", icon: "pencil", run: () => changing(rename, entry) },
+      { label: "Move", icon: "folder", run: () => changing(moveAll, [entry]) },
+      { label: "Delete", icon: "trash", isDanger: true, run: () => changing(remove, entry) },
     ]);
   }
 
   const columns = [
     ["Name", name, "grow"],
     ["Size", (entry) => (entry.file_type === "file" ? bytes(entry.size_bytes) : "–"), "muted end"],
-    ["Mode", (entry) => h("code", {}, (entry.mode & 0o7777).toString(8).padStart(4, "0")), "muted"],
-    ["Modified", (entry) => when(entry.modified_at), "muted"],
+    ["Mode", (entry) => h("code", {}, (entry.mode & 0o7777).toString(8).padStart(4, "0")), "muted optional"],
+    ["Modified", (entry) => when(entry.modified_at), "muted optional"],
     ["", actions, "end"],
   ];
+  const table = selectable({
+    idOf: (entry) => entry.path,
+    nameOf: (entry) => entry.name,
+    actions: (entries) => [
+      { label: "Download", icon: "download", run: () => downloadAll(files, entries) },
+      { label: "Move", icon: "folder", run: () => changing(moveAll, entries) },
+      { label: "Delete", icon: "trash", isDanger: true, run: () => changing(removeAll, entries) },
+    ],
+  });
 
-  function render({ path, entries, problem }) {
-    const parts = path.split("/").filter(Boolean);
-    const crumb = (label, depth) =>
-      button(label, () => go(`/${parts.slice(0, depth).join("/")}`), {
-        look: "quiet small",
-        key: `crumb ${depth}`,
-      });
-    const picker = h("input", {
-      type: "file",
-      multiple: true,
-      hidden: true,
-      change: () => upload(path, entries, [...picker.files]),
-    });
-    return card(
+  function entriesTable({ entries, problem }) {
+    if (problem) return empty("warning", "This directory cannot be listed", problem);
+    const wanted = param("q").trim().toLowerCase();
+    const matching = entries.filter((entry) => entry.name.toLowerCase().includes(wanted));
+    // Also when it is not shown, so that it drops the rows that have gone from its selection.
+    const element = table("Files", columns, matching, place);
+    if (matching.length) return element;
+    return entries.length
+      ? empty("search", "No name matches", "The filter looks only in this directory.")
+      : empty("folder", "This directory is empty", "Upload a file, or make one in the terminal.");
+  }
+
+  function crumbs(path) {
+    const parts = partsOf(path);
+    function crumb(label, depth) {
+      const isHere = depth === parts.length;
+      const href = linkTo(pathOf(parts.slice(0, depth)));
+      return h("a", { href, "data-key": `crumb ${depth}`, "aria-current": isHere ? "page" : null }, label);
+    }
+    return h(
+      "nav.crumbs",
+      { "aria-label": "Path" },
+      crumb("/", 0),
+      parts.map((part, index) => [index > 0 && "/", crumb(part, index + 1)]),
+    );
+  }
+
+  const upload = (chosen) => chosen.length > 0 && changing(uploadAll, shown.path, chosen);
+
+  function pick() {
+    upload([...picker.files]);
+    picker.value = ""; // Or choosing the same file again would be no change.
+  }
+  const picker = h("input", { type: "file", multiple: true, hidden: true, change: pick });
+
+  function drop(event) {
+    event.preventDefault();
+    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory))
+      toast("The console uploads only files. Use space cp for a directory.", true);
+    else upload([...event.dataTransfer.files]);
+  }
+
+  function render(data) {
+    const { path, problem } = data;
+    // The link that led here is about to go, and the focus with it.
+    if (shown && shown.path !== path && view.contains(document.activeElement))
+      queueMicrotask(() => focusKey(view, `crumb ${partsOf(path).length}`));
+    shown = data;
+    const off = problem && "This directory cannot be listed.";
+    const tool = (label, run, name) => button(label, run, { icon: name, look: "small", off });
+    return h(
+      "section.card.files",
+      { dragover: (event) => event.preventDefault(), drop },
       h(
         "header.card-head",
         {},
-        h(
-          "nav.crumbs",
-          { "aria-label": "Path" },
-          crumb("/", 0),
-          parts.map((part, index) => [index > 0 && "/", crumb(part, index + 1)]),
-        ),
+        crumbs(path),
         h(
           "div.actions",
           {},
-          button("Refresh", view.refresh, { icon: "refresh", look: "small" }),
-          entries && [button("Upload", () => picker.click(), { icon: "upload", look: "small" }), picker],
+          finder,
+          button("Refresh", view.refresh, { icon: "refresh", look: "small square" }),
+          tool("New directory", () => changing(makeDirectory, path), "plus"),
+          tool("Upload", () => picker.click(), "upload"),
+          picker,
         ),
       ),
-      problem && empty("warning", "This directory cannot be listed", problem),
-      entries &&
-        (entries.length
-          ? table("Files", columns, entries, place)
-          : empty("folder", "This directory is empty", "Upload a file, or make one in the terminal.")),
+      fill(listing, entriesTable(data)),
     );
   }
 
   const view = whileRunning(box, "Its files can be read", { signal, load, render });
+  onParams(signal, () => {
+    place.page = 0;
+    if (param("dir") !== box.directory) view.refresh();
+    else if (shown) fill(listing, entriesTable(shown));
+  });
   return view;
-}
-
-async function read(files, path, length) {
-  const response = await request("GET", files, {
-    query: pathQuery(path),
-    headers: length && { Range: `bytes=0-${length - 1}` },
-  });
-  return reaching(response.blob());
-}
-
-async function preview(files, entry) {
-  const head = entry.size_bytes ? await read(files, entry.path, PREVIEW_BYTES) : new Blob();
-  const text = (await head.text()).replaceAll("\r\n", "\n");
-  const isText = text && !text.includes("\0");
-  const body = [
-    isText
-      ? h("pre.log", { tabindex: 0 }, text)
-      : h("p.muted", {}, text ? "This is not text." : "This file is empty."),
-    isText &&
-      entry.size_bytes > PREVIEW_BYTES &&
-      h("p.muted", {}, `The first ${bytes(PREVIEW_BYTES)} of ${bytes(entry.size_bytes)}.`),
-  ];
-  dialog({
-    title: entry.name,
-    body,
-    verb: "Download",
-    dismissal: "Close",
-    submit: () => download(files, entry),
-    isWide: isText,
-  });
-}
-
-async function download(files, entry) {
-  const tooLarge = () =>
-    toast(`The console downloads up to ${bytes(MAX_DOWNLOAD_BYTES)}. Use space cp for this one.`, true);
-  if (entry.size_bytes > MAX_DOWNLOAD_BYTES) return tooLarge();
-  // By a range all the same, since it may have grown, or be a link.
-  const content = entry.size_bytes ? await read(files, entry.path, MAX_DOWNLOAD_BYTES + 1) : new Blob();
-  if (content.size > MAX_DOWNLOAD_BYTES) return tooLarge();
-  // With no type that a browser would show.
-  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
-  h("a", { href, download: entry.name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
-
-const parentOf = (path) => path.slice(0, path.lastIndexOf("/")) || "/";
-const join = (directory, name) => `${directory.replace(/\/$/, "")}/${name}`;
-
-/** A lone surrogate stands for a byte that is not UTF-8. */
-function pathQuery(path) {
-  const encode = (char) =>
-    /^[\udc80-\udcff]$/u.test(char)
-      ? `%${char.charCodeAt(0).toString(16).slice(2)}`
-      : encodeURIComponent(char);
-  return `path=${[...path].map(encode).join("")}`;
 }

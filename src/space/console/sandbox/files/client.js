@@ -1,0 +1,69 @@
+// The API's calls for one sandbox's files. None relies on a listing, which is out of date as soon as it is shown.
+
+import { ApiError, call, request } from "../../core/api.js";
+import { bytes } from "../../core/format.js";
+import { upload } from "../../core/upload.js";
+import { pathQuery } from "./paths.js";
+
+export const isTaken = (error) => error.details?.reason === "EEXIST";
+
+export function filesClient(box) {
+  const route = `${box.path}/files`;
+  const post = (verb, body, signal) => call("POST", `${route}:${verb}`, { body, signal });
+
+  /** Null if nothing is there. */
+  async function stat(path, signal) {
+    try {
+      return (await post("stat", { path }, signal)).entry;
+    } catch (error) {
+      if (error.details?.reason === "ENOENT") return null;
+      throw error;
+    }
+  }
+
+  /** Up to `most` of a file's first bytes, and its `size` now. */
+  async function readStart(path, most) {
+    try {
+      const headers = { Range: `bytes=0-${most - 1}` };
+      const response = await request("GET", route, { query: pathQuery(path), headers });
+      const size = Number(response.headers.get("Content-Range").split("/")[1]);
+      return { content: await bodyOf(response, most), size };
+    } catch (error) {
+      // An empty file has no range.
+      if (error.status === 416) return { content: new Blob(), size: 0 };
+      throw error;
+    }
+  }
+
+  const read = async (from, path, most) => bodyOf(await request("GET", from, { query: pathQuery(path) }), most);
+
+  return {
+    stat,
+    readStart,
+    readFile: (path, most) => read(route, path, most),
+    readArchive: (path, most) => read(`${route}/archive`, path, most),
+    list: (path, options) => post("list", { path, passive: true, ...options }),
+    makeDirectory: (path) => post("mkdir", { path, parents: false }),
+    move: (from, to, replace) => post("rename", { old_path: from, new_path: to, replace }),
+    remove: (path, recursive) => post("remove", { path, recursive }),
+    write: (path, body, { replace, ...options }) =>
+      upload("PUT", route, { query: `${pathQuery(path)}&parents=false&replace=${replace}`, body, ...options }),
+  };
+}
+
+/** The guest chooses the length, and an archive states none, so this counts. */
+async function bodyOf(response, most) {
+  const [reader, parts] = [response.body.getReader(), []];
+  const stated = Number(response.headers.get("Content-Length"));
+  const cutShort = () => {
+    throw new ApiError("The transfer was cut short: the file shrank, or the sandbox or the connection stopped.");
+  };
+  for (let size = 0; Math.max(size, stated) <= most; size += parts.at(-1).length) {
+    const { done, value } = await reader.read().catch(cutShort);
+    // With no type that a browser would show.
+    if (done) return new Blob(parts, { type: "application/octet-stream" });
+    parts.push(value);
+  }
+  await reader.cancel().catch(() => {});
+  throw new ApiError(`The console downloads up to ${bytes(most)}. Use space cp for this one.`);
+}
