@@ -20,9 +20,9 @@ def reason(answer):
 
 def test_a_profile_is_replaced_only_on_the_conditions_given(api, put):
     assert reason(put("a.test", expected=[])) == "changed"
-    first = put("a.test:443,8443", "192.0.2.0/24", replace=False).json()
+    first = put("a.test:443,8443", "*.c.test", replace=False).raise_for_status().json()
     assert reason(put("b.test", replace=False)) == "exists"
-    assert reason(put("b.test", expected=["a.test", "192.0.2.0/24"])) == "changed"
+    assert reason(put("b.test", expected=["a.test", "*.c.test"])) == "changed"
     assert first in api.http.get("/v1/egress-profiles").json()["data"]
     assert put(expected=first["allow"]).json() == {"name": "conditional", "allow": [], "source": "api"}
     assert reason(put("b.test", replace=False)) == "exists"

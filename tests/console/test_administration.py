@@ -56,6 +56,7 @@ def test_a_new_key_takes_an_admins_key_which_the_browser_does_not_keep(server, p
     assert not re.search("spk_", page.content() + page.url)
 
 
+@pytest.mark.exhaustive
 def test_the_form_writes_a_command_that_makes_the_same_key(server, page, tenant):
     tenant.http.post("/v1/projects", json={"name": "web"}).raise_for_status()
     sign_in(page, server.http, "keys")
@@ -101,12 +102,22 @@ def test_revoking_ones_own_key_warns_and_is_never_part_of_a_batch(server, page, 
     assert list(keys_of(tenant)) == [tenant.admin["name"]]
 
 
+@pytest.mark.exhaustive
 def test_a_project_is_made_and_deleted_in_the_organization_that_is_shown(server, page, tenant):
     def projects(http):
         return [project["name"] for project in http.get("/v1/projects").json()["data"]]
 
     operators_own = projects(server.http)
-    sign_in(page, server.http, f"projects?organization={tenant.name}")
+    with server.http_with(tenant.key("admin", is_operator=True)["key"]) as http:
+        sign_in(page, http, f"organizations?q={tenant.name}")
+    choose(page, tenant.name, "Delete")
+    expect(page.get_by_role("dialog")).to_contain_text("will be signed out")
+    answer(page, "Cancel")
+    press(page, "Sign out")
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+    sign_in(page, server.http, f"organizations?q={tenant.name}")
+    choose(page, tenant.name, "Its projects")
     press(page, "New project")
     submit(page, "Create", Name="default")
     expect(problem(page, "Name")).to_contain_text("already a project")
@@ -164,6 +175,7 @@ def test_a_member_is_told_why_and_leaves_no_forbidden_request(server, page, tena
     assert tenant.http.get("/v1/audit-events?outcome=forbidden").json()["data"] == []
 
 
+@pytest.mark.exhaustive
 def test_an_egress_profile_is_replaced_only_by_consent(server, page):
     def stored():
         return server.client.egress_profiles().get("team")
@@ -198,6 +210,7 @@ def test_an_egress_profile_is_replaced_only_by_consent(server, page):
     assert stored() is None
 
 
+@pytest.mark.exhaustive
 def test_the_pages_fit_a_phone(server, page, tenant):
     long = "long-" * 12
     tenant.http.post("/v1/projects", json={"name": long}).raise_for_status()

@@ -70,6 +70,7 @@ def test_snapshots_serve_their_sandbox_and_outlive_it(page, tenant):
     assert tenant.client.snapshots() == []
 
 
+@pytest.mark.exhaustive
 def test_a_volume_is_made_mounted_and_released_only_from_the_writer_named(server, page, tenant):
     volumes = tenant.client.volumes
     sign_in(page, tenant.http, "volumes")
@@ -138,6 +139,7 @@ def test_an_admin_deletes_the_volume_of_the_project_that_was_chosen(server, page
         expect_off(item(page, name), "role member")
 
 
+@pytest.mark.exhaustive
 def test_an_operator_sees_the_disk_and_collects_garbage(server, page):
     sign_in(page, server.http, "disks")
     expect(row(page, "Layers").first).to_contain_text("iB")

@@ -1,10 +1,10 @@
 // An operator's list of organizations, with what each uses of its quotas.
 
-import { onParams, param } from "../core/address.js";
+import { hrefOf, onParams, param } from "../core/address.js";
 import { call, list } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { needs } from "../core/session.js";
+import { needs, session } from "../core/session.js";
 import { QUOTAS, editQuotas, newOrganization } from "../operator/quotas.js";
 import { card, footnote, pageHead } from "../ui/blocks.js";
 import { badge, button, menu, search } from "../ui/controls.js";
@@ -52,10 +52,20 @@ export function organizationsPage({ signal }) {
     const remove = () =>
       confirm(
         `Delete ${name}?`,
-        "Its keys, secrets and pools go with it, and its usage can no longer be read. It must hold no other data.",
+        [
+          name === session.identity.organization &&
+            h("b", {}, "You are signed in with one of its keys, and will be signed out. "),
+          "Its keys, secrets and pools go with it, and its usage can no longer be read. It must hold no other data.",
+        ],
         "Delete",
         () => call("DELETE", `organizations/${name}`).then(view.refresh),
       );
+    const link = (label, icon, path) => ({
+      label,
+      icon,
+      off: needs("admin"),
+      run: () => (location.hash = hrefOf(path, { organization: name })),
+    });
     const isKept = name === "default" && "The default organization cannot be deleted.";
     return menu(`Actions for ${name}`, [
       {
@@ -64,6 +74,9 @@ export function organizationsPage({ signal }) {
         run: () => editQuotas(organization).then(view.refresh),
         off: needs("admin"),
       },
+      link("Its projects", "folder", "projects"),
+      link("Its keys", "user", "keys"),
+      link("Its audit log", "list", "audit"),
       { label: "Delete", icon: "trash", run: remove, off: needs("admin") ?? isKept, isDanger: true },
     ]);
   }
