@@ -8,6 +8,12 @@ from tests.harness.console import answer, expect_off, go, press, row, sign_in
 
 pytestmark = pytest.mark.browser
 
+# A notice goes after a few seconds, which a stalled test would miss.
+KEEP_NOTICES = """(() => {
+    const remove = Element.prototype.remove;
+    Element.prototype.remove = function () { this.matches(".toast") || remove.call(this); };
+})()"""
+
 
 def test_a_link_signs_in_once(server, browser, page):
     page.goto(server.url)
@@ -26,6 +32,18 @@ def test_a_link_signs_in_once(server, browser, page):
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     with server.http_with(token) as http:
         assert http.get("/v1/whoami").status_code == 401
+
+
+def test_a_used_link_leads_a_signed_in_user_on(page, tenant):
+    link = tenant.http.post("/v1/sign-in-links").json()["url"]
+    page.goto(link)
+    expect(page.get_by_text("No sandboxes yet")).to_be_visible()
+    page.goto("about:blank")
+    page.add_init_script(KEEP_NOTICES)
+    page.goto(link)
+    expect(page.get_by_text(f"You are still signed in as {tenant.name}")).to_be_visible()
+    expect(page.get_by_role("heading", name="Sandboxes", exact=True)).to_be_visible()
+    assert "code" not in page.url
 
 
 def test_anothers_link_replaces_a_sign_in_only_by_consent(server, page, tenant):
@@ -48,7 +66,18 @@ def test_a_reader_is_offered_only_reading_until_the_key_is_revoked(server, page,
     expect(row(page, "watched")).to_be_visible()
     expect_off(page.get_by_role("button", name="New sandbox"), "needs the role member")
     assert page.get_by_role("link", name="Pools and nodes").count() == 0
+    press(page, "Actions for watched")
+    expect_off(page.get_by_role("menuitem", name="Delete"), "needs the role member")
+    expect(page.get_by_role("menu")).to_contain_text("Your key's is read-only")
+    page.keyboard.press("Escape")
+    page.evaluate(KEEP_NOTICES)
+    page.get_by_role("button", name="New sandbox").press("Enter")
+    expect(page.locator(".toast")).to_contain_text("This needs the role member")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    page.get_by_label("Select watched").check()
+    expect_off(page.get_by_role("button", name="Delete"), "needs the role member")
     go(page, "watched")
+    expect_off(page.get_by_role("button", name="Suspend"), "needs the role member")
     go(page, "Terminal")
     expect(page.get_by_text("For members and admins")).to_be_visible()
     tenant.http.delete(f"/v1/api-keys/{key['id']}").raise_for_status()

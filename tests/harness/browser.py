@@ -27,7 +27,8 @@ def install_chromium():
 def chromium():
     expect.set_options(timeout=_TIMEOUT_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=commands.find("chromium"))
+        # Without a GPU, Chromium would emulate one, which costs more than drawing in software.
+        yield playwright.chromium.launch(executable_path=commands.find("chromium"), args=["--disable-gpu"])
 
 
 @contextmanager
@@ -41,7 +42,8 @@ def watched_page(browser, **options):
         ):
             page.problems.append(message.text)
 
-    with browser.new_context(viewport={"width": 1280, "height": 800}, **options) as context:
+    viewport = {"width": 1280, "height": 800}
+    with browser.new_context(viewport=viewport, reduced_motion="reduce", **options) as context:
         context.set_default_timeout(_TIMEOUT_MS)
         context.add_init_script(_REPORT_VIOLATIONS)
         page = context.new_page()

@@ -5,15 +5,17 @@ import { get, list } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
 import { MIB, bytes, count, nameOf, shortId, when } from "../core/format.js";
 import { matcher } from "../core/search.js";
-import { needs } from "../core/session.js";
+import { can, needs } from "../core/session.js";
 import { follow } from "../core/stream.js";
 import { actionsFor } from "../sandbox/actions.js";
+import { bulkActionsFor } from "../sandbox/bulk.js";
 import { newSandbox } from "../sandbox/create.js";
 import { card, footnote, pageHead } from "../ui/blocks.js";
 import { badge, button, choice, copyable, menu, search } from "../ui/controls.js";
 import { live } from "../ui/live.js";
+import { selectable } from "../ui/selection.js";
 import { empty } from "../ui/states.js";
-import { rowLink, table } from "../ui/table.js";
+import { rowLink } from "../ui/table.js";
 
 const MOST = 10_000;
 // Past this many changes at once, reading the list again costs less.
@@ -33,16 +35,23 @@ const COLUMNS = [
     "Name",
     (sandbox) => [
       rowLink(`#/sandboxes/${sandbox.id}`, nameOf(sandbox)),
-      sandbox.name && h("code.aside", {}, shortId(sandbox.id)),
+      sandbox.name && h("code.aside.optional", {}, shortId(sandbox.id)),
     ],
     "grow",
   ],
   ["State", (sandbox) => badge(sandbox.state)],
-  ["Template", (sandbox) => h("span", { title: sandbox.template }, sandbox.template), "clip"],
-  ["Size", ({ effective_resources: size }) => `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)}`, "muted"],
-  ["Runtime", (sandbox) => h("span", { title: sandbox.isolation_description }, sandbox.runtime), "muted"],
-  ["Created", (sandbox) => when(sandbox.created_at), "muted"],
-  ["", (sandbox) => menu(`Actions for ${nameOf(sandbox)}`, actionsFor(sandbox), { key: sandbox.id }), "end"],
+  ["Template", (sandbox) => h("span", { title: sandbox.template }, sandbox.template), "clip optional"],
+  [
+    "Size",
+    ({ effective_resources: size }) => `${size.vcpu} vCPU · ${bytes(size.memory_mib * MIB)}`,
+    "muted optional",
+  ],
+  [
+    "Runtime",
+    (sandbox) => h("span", { title: sandbox.isolation_description }, sandbox.runtime),
+    "muted optional",
+  ],
+  ["Created", (sandbox) => when(sandbox.created_at), "muted optional"],
 ];
 
 export function sandboxesPage({ signal }) {
@@ -66,7 +75,8 @@ export function sandboxesPage({ signal }) {
     return (known = { ...before, data: data.sort((a, b) => (a.id < b.id ? 1 : -1)) });
   }
 
-  function refreshSoon() {
+  function refreshSoon(id) {
+    if (id) changed.add(id);
     timer ??= setTimeout(() => {
       timer = null;
       if (changed.size > FEW && Date.now() < restsUntil) refreshSoon();
@@ -78,6 +88,15 @@ export function sandboxesPage({ signal }) {
     place.page = 0;
     view.redraw();
   });
+
+  // A rename makes no lifecycle event, so a row is also read again after each of its actions.
+  function actions(sandbox) {
+    const items = actionsFor(sandbox, () => refreshSoon(sandbox.id));
+    return menu(`Actions for ${nameOf(sandbox)}`, items, { key: sandbox.id });
+  }
+
+  const columns = [...COLUMNS, ["", actions, "end"]];
+  const table = selectable({ nameOf, actions: bulkActionsFor });
 
   function render({ data, hasMore }) {
     const group = Object.keys(GROUPS).find((name) => name.toLowerCase() === param("state")) ?? "All";
@@ -92,14 +111,16 @@ export function sandboxesPage({ signal }) {
       groups,
       choice("State", options, group, (name) => setParams({ state: name === "All" ? "" : name.toLowerCase() })),
     );
+    // Even with no rows, so that they leave the selection.
+    const rows = table("Sandboxes", columns, inGroup(group), place);
     if (!data.length) {
       const text = "A sandbox is a machine of its own for an agent's code. Make one here, or from a shell:";
       return card(empty("box", "No sandboxes yet", text, copyable("space create --name first")));
     }
     if (!inGroup(group).length)
-      return card(empty("search", "Nothing matches", "Try another search or state."));
+      return card(empty("search", "Nothing matches", "Try another search or state. KEY=VALUE must match metadata exactly."));
     const more = `These are the newest ${count(MOST)}. The command line and the API list them all.`;
-    return card(table("Sandboxes", COLUMNS, inGroup(group), place), hasMore && footnote(more));
+    return card(rows, hasMore && footnote(more));
   }
 
   const view = live({ signal, everyMs: 60_000, load, render });
@@ -108,10 +129,7 @@ export function sandboxesPage({ signal }) {
     signal,
     onOpen: view.refresh,
     onProblem: view.refresh,
-    onEvent(event) {
-      changed.add(event.sandbox_id);
-      refreshSoon();
-    },
+    onEvent: (event) => refreshSoon(event.sandbox_id),
   });
 
   const create = button("New sandbox", () => newSandbox(), {
@@ -124,7 +142,7 @@ export function sandboxesPage({ signal }) {
   return h(
     "div.stack",
     {},
-    pageHead("Sandboxes", "Every sandbox of the organization, as it changes.", create),
+    pageHead("Sandboxes", `Every sandbox of the ${can("admin") ? "organization" : "project"}, as it changes.`, create),
     h("div.toolbar", {}, finder, groups),
     view,
   );

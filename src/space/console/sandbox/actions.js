@@ -1,8 +1,9 @@
 // What can be done to a sandbox in each state.
 
+import { currentPath } from "../core/address.js";
 import { call, operate } from "../core/api.js";
 import { nameOf, plural } from "../core/format.js";
-import { can } from "../core/session.js";
+import { needs } from "../core/session.js";
 import { confirm, dialog, field } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
 
@@ -10,7 +11,7 @@ const INTACT = ["running", "paused", "suspended"];
 
 const plainly = (verb) => (sandbox) => operate("POST", `sandboxes/${sandbox.id}:${verb}`);
 
-const ACTIONS = [
+export const ACTIONS = [
   { label: "Wake", icon: "play", states: ["paused", "suspended"], run: plainly("wake") },
   { label: "Start", icon: "play", states: ["stopped", "failed"], run: plainly("start") },
   { label: "Pause", icon: "pause", states: ["running"], run: plainly("pause") },
@@ -22,12 +23,13 @@ const ACTIONS = [
   { label: "Delete", icon: "trash", run: remove, isDanger: true },
 ];
 
-/** Those that the state and the role permit, as a menu's items. */
+export const suits = ({ states }, { state }) => states?.includes(state) ?? state !== "deleting";
+
+/** Those that suit its state, as a menu's items. */
 export function actionsFor(sandbox, after = () => {}) {
-  const isOpen = ({ states }) =>
-    can("member") && (states?.includes(sandbox.state) ?? sandbox.state !== "deleting");
-  return ACTIONS.filter(isOpen).map((action) => ({
+  return ACTIONS.filter((action) => suits(action, sandbox)).map((action) => ({
     ...action,
+    off: needs("member"),
     run: () => action.run(sandbox).finally(after),
   }));
 }
@@ -76,6 +78,6 @@ function remove(sandbox) {
   return confirm(`Delete ${nameOf(sandbox)}?`, consequence, "Delete", async () => {
     await operate("DELETE", `sandboxes/${sandbox.id}`);
     toast(`Deleted ${nameOf(sandbox)}`);
-    if (location.hash.includes(sandbox.id)) location.hash = "#/";
+    if (currentPath().includes(sandbox.id)) location.hash = "#/";
   });
 }
