@@ -13,6 +13,8 @@ from tests.harness.tenants import Tenant
 
 @pytest.fixture
 def other(api):
+    """A second organization, on a server with no pools but the test's."""
+    api.sql("DELETE FROM pools")
     tenant = Tenant(api)
     with tenant.http, tenant.client:
         yield tenant

@@ -30,8 +30,9 @@ def test_waiters_are_counted_within_a_keys_reach_and_are_no_nodes_machines(api, 
             assert seen(http) == is_seen
 
     # On a single host, a create has its node from the start.
+    before = api.client.nodes.list()[0].sandboxes
     api.sql("UPDATE sandboxes SET node = 'lost' WHERE id = ANY ($1)", ids)
     try:
-        assert [node["sandboxes"] for node in api.http.get("/v1/nodes").json()["data"]] == [0]
+        assert api.client.nodes.list()[0].sandboxes == before
     finally:
         api.sql("UPDATE sandboxes SET node = NULL WHERE id = ANY ($1)", ids)
