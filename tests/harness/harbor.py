@@ -36,6 +36,7 @@ def _layers(server):
         "root/",
         "srv/",
         ("etc/passwd", "root:x:0:0::/root:/bin/bash\nnobody:x:65534:65534::/nonexistent:/bin/false\n"),
+        ("etc/profile", 'for each in /etc/profile.d/*.sh; do . "$each"; done\n'),
         ("etc/group", "root:x:0:\nnogroup:x:65534:\n"),
     )
     return [gzip.compress(commands.run(argv, cwd=tree, timeout_s=600), compresslevel=1), added]
