@@ -93,6 +93,43 @@ def test_an_upload_asks_before_it_replaces_a_file_that_the_listing_lacks(page, t
 
 
 @pytest.mark.exhaustive
+def test_an_earlier_releases_agent_takes_uploads_and_renames_after_a_question(page, tenant, sandbox):
+    def refuse(route):
+        """As that agent does, which tests/upgrade shows."""
+        if not re.search(r'replace(=|":)false', f"{route.request.url} {route.request.post_data}"):
+            return route.continue_()
+        error = {
+            "message": "its agent cannot do this",
+            "details": [{"key": "reason", "value": "agent_too_old"}],
+        }
+        return route.fulfill(status=412, json=error)
+
+    page.route(re.compile(r"/files(\?|:rename)"), refuse)
+    browse(page, tenant, sandbox)
+    upload(page, one=b"1", two=b"2")
+    press(question(page, "Go on with an older sandbox?"), "Cancel")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("2 files failed")
+    answer(page, "Cancel")
+    assert shell(sandbox, "ls") == ""
+
+    upload(page, one=b"1", two=b"2", three=b"3")
+    older = question(page, "Go on with an older sandbox?")
+    shell(sandbox, "printf appeared >two")
+    press(older, "Go on")
+    question(page, "Replace two?")
+    answer(page, "Skip")
+    assert shell(sandbox, "cat one two three") == "1appeared3"
+
+    choose(page, "one", "Rename")
+    submit(page, "Rename", Name="two")
+    press(older, "Go on")
+    press(question(page, "Replace two?"), "Cancel")
+    expect(question(page, "Rename one")).not_to_have_attribute("aria-busy", "true")
+    answer(page, "Rename", Name="four")
+    assert shell(sandbox, "cat four two") == "1appeared"
+
+
+@pytest.mark.exhaustive
 def test_a_cancelled_or_failed_upload_loses_nothing(page, tenant, sandbox):
     shell(sandbox, "printf kept >big; mkdir taken")
     browse(page, tenant, sandbox)
@@ -248,3 +285,7 @@ def test_the_directory_is_in_the_address(page, tenant, sandbox):
     expect(page.get_by_text("No such file or directory")).to_be_visible()
     go(page, "here")
     expect(row(page, odd)).to_be_visible()
+
+    visit(page, f"sandboxes/{sandbox.id}/files?dir=/tmp/here/")
+    page.get_by_role("searchbox").fill("other")
+    expect(page.get_by_text("No name matches")).to_be_visible()

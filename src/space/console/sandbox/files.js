@@ -24,7 +24,7 @@ export function filesTab(box, signal) {
   if (!can("member")) return card(membersOnly("Reading files"));
   const [files, place, listing] = [filesClient(box), { page: 0 }, h("div")];
   const finder = search("Filter by name", signal);
-  const changing = (change, ...what) => change(files, ...what).finally(view.refresh);
+  const changing = (change, ...what) => change(filesClient(box), ...what).finally(view.refresh);
   let shown;
 
   /** Where commands start, which only the paths in a listing tell. */
@@ -36,7 +36,7 @@ export function filesTab(box, signal) {
   async function load() {
     const path = pathOf(partsOf(param("dir") || box.directory || (await startingDirectory())));
     box.directory = path;
-    if (!param("dir") && !signal.aborted) setParams({ dir: path }, { replace: true });
+    if (param("dir") !== path && !signal.aborted) setParams({ dir: path }, { replace: true });
     try {
       const entries = [];
       let cursor = null;

@@ -3,11 +3,22 @@
 import { ApiError, call, request } from "../../core/api.js";
 import { bytes } from "../../core/format.js";
 import { upload } from "../../core/upload.js";
+import { ask } from "../../ui/dialog.js";
 import { pathQuery } from "./paths.js";
 
 export const isTaken = (error) => error.details?.reason === "EEXIST";
 
+const agreesToWeakerCheck = () =>
+  ask(
+    "Go on with an older sandbox?",
+    "This sandbox runs an earlier release's agent. The console checks first that a name is free, " +
+      "but a file that takes it while the upload or the move is under way is replaced.",
+    "Go on",
+  );
+
+/** Make one for each action that changes files, since it asks its question only once. */
 export function filesClient(box) {
+  let agreement;
   const route = `${box.path}/files`;
   const post = (verb, body, signal) => call("POST", `${route}:${verb}`, { body, signal });
 
@@ -35,19 +46,43 @@ export function filesClient(box) {
     }
   }
 
+  /** Calls `send(replace)`. An earlier release's agent always replaces, so there this can only look first. */
+  async function creating(path, replace, send, signal) {
+    if (replace) return send(true);
+    if (!(await agreement)) {
+      try {
+        return await send(false);
+      } catch (error) {
+        if (error.details?.reason !== "agent_too_old") throw error;
+        if (!(await (agreement ??= agreesToWeakerCheck()))) throw error;
+      }
+    }
+    if (await stat(path, signal)) throw new ApiError(`${path} exists`, 409, { reason: "EEXIST" });
+    return send(true);
+  }
+
+  function move(from, to, replace) {
+    return creating(to, replace, (replace) => post("rename", { old_path: from, new_path: to, replace }));
+  }
+
+  function write(path, body, { replace, ...options }) {
+    const send = (replace) =>
+      upload("PUT", route, { query: `${pathQuery(path)}&parents=false&replace=${replace}`, body, ...options });
+    return creating(path, replace, send, options.signal);
+  }
+
   const read = async (from, path, most) => bodyOf(await request("GET", from, { query: pathQuery(path) }), most);
 
   return {
     stat,
     readStart,
+    move,
+    write,
     readFile: (path, most) => read(route, path, most),
     readArchive: (path, most) => read(`${route}/archive`, path, most),
     list: (path, options) => post("list", { path, passive: true, ...options }),
     makeDirectory: (path) => post("mkdir", { path, parents: false }),
-    move: (from, to, replace) => post("rename", { old_path: from, new_path: to, replace }),
     remove: (path, recursive) => post("remove", { path, recursive }),
-    write: (path, body, { replace, ...options }) =>
-      upload("PUT", route, { query: `${pathQuery(path)}&parents=false&replace=${replace}`, body, ...options }),
   };
 }
 
