@@ -11,6 +11,17 @@ from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.browser
 
+CHANGING_BUTTON = """async () => {
+    const [{ live }, { button }] = await Promise.all([import("./ui/live.js"), import("./ui/controls.js")]);
+    // No delay ever ends, so that a stall cannot make the press a long one.
+    const setTimeout = window.setTimeout;
+    window.setTimeout = (run, ms) => ms || setTimeout(run);
+    let version = 0;
+    const render = (shown) => button(`Version ${shown}`, () => (window.isClicked = true));
+    window.view = live({ signal: new AbortController().signal, load: () => ++version, render });
+    document.querySelector("main").prepend(view);
+}"""
+
 
 def test_a_list_of_a_thousand_is_searched_and_stays_live(server, page, tenant):
     real = tenant.client.create(name="real")
@@ -23,13 +34,14 @@ def test_a_list_of_a_thousand_is_searched_and_stays_live(server, page, tenant):
     """
     sql(server, copies, real.id)
     try:
-        sign_in(page, tenant.http)
+        with page.expect_response(re.compile("/v1/lifecycle-events")):
+            sign_in(page, tenant.http)
         expect(page.get_by_text(re.compile("1.50 of 1,201"))).to_be_visible()
         reads = []
         page.on("request", lambda request: reads.append(request.url))
         real.pause()
         expect(row(page, "real")).to_contain_text("Paused")
-        assert [url for url in reads if url.endswith(real.id)]
+        eventually(lambda: page.title() and any(url.endswith(real.id) for url in reads), "a read of its row")
 
         press(page, "Next")
         expect(page.locator("tbody tr").first).to_contain_text("copy-1151")
@@ -81,7 +93,7 @@ def test_a_search_is_exact_for_metadata_and_lives_in_the_address(page, tenant, s
     box.press_sequentially("team=a")
     expect(names).to_have_text(["one"])
     ended.click()
-    assert page.url.endswith("#/?q=team=a&state=ended")
+    expect(page).to_have_url(re.compile(r"#/\?q=team=a&state=ended$"))
 
     go(page, "one")
     expect(state(page)).to_have_text("Stopped")
@@ -133,6 +145,19 @@ def test_a_selection_is_acted_on_and_each_failure_is_named(page, tenant):
     assert [info.id for info in tenant.client.list()] == [spared.id]
 
 
+@pytest.mark.exhaustive
+def test_a_click_is_not_lost_to_a_redraw(page, tenant):
+    sign_in(page, tenant.http)
+    page.evaluate(CHANGING_BUTTON)
+    page.get_by_role("button", name="Version 1").hover()
+    page.mouse.down()
+    page.evaluate("void view.refresh()")
+    page.mouse.up()
+    assert page.evaluate("window.isClicked")
+    expect(page.get_by_role("button", name="Version 2")).to_be_visible()
+
+
+@pytest.mark.exhaustive
 def test_cancelling_a_batch_starts_no_more_and_reports_the_rest(page, tenant, stopped):
     stopped(**{f"job-{number}": {} for number in range(5)})
     sign_in(page, tenant.http, "?q=job")
@@ -150,6 +175,7 @@ def test_cancelling_a_batch_starts_no_more_and_reports_the_rest(page, tenant, st
     assert len(held) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_sandbox_is_renamed_from_the_list(page, tenant, stopped):
     stopped(taken={}).rename("old")
     sign_in(page, tenant.http)

@@ -23,12 +23,12 @@ def show(page, name):
 
 def test_it_tells_what_a_sandbox_did_from_its_creation_to_after_its_deletion(server, page, tenant):
     sandbox = tenant.client.create(network_policy=policy(["allowed.test"]))
-    sandbox.run(rf"printf '\e[31m%s\e[0m\n' '{MARKUP}' $((6*7)); echo bad-$((6*7)) >&2; exit 3")
+    sandbox.run(rf"printf '\e[31m%s\e[0m %s\n' '{MARKUP}' $((6*7)); echo bad-$((6*7)) >&2; exit 3")
     sandbox.run("nohup sleep 999 >/dev/null 2>&1 &")
     sign_in(page, tenant.http, f"sandboxes/{sandbox.id}/timeline")
     expect(entries(page)).to_contain_text(["Still runningsleep 999", "Exit 3", "Created"])
     output = entries(page, "Exit 3").locator("pre")
-    expect(output.locator(".stdout")).to_have_text(f"{MARKUP}\n42\n")
+    expect(output.locator(".stdout")).to_have_text(f"{MARKUP} 42\n")
     expect(output.locator(".stderr")).to_have_text("bad-42\n")
     assert page.locator("main img").count() == 0
 

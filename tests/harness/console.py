@@ -58,7 +58,7 @@ def choose(page, about, item):
 
 
 def run(page, line, expected):
-    expect(page.get_by_role("status").filter(has_text="Connected")).to_be_visible()
+    expect(page.get_by_role("status").filter(has_text=re.compile("^Connected"))).to_be_visible()
     page.locator(".xterm").click()
     page.keyboard.type(f"{line}\n")
     expect(page.locator(".xterm-rows")).to_contain_text(expected)

@@ -75,7 +75,7 @@ export function egressTab(box, signal) {
     const kind = (event) => [event.kind.toUpperCase(), event.count > 1 && ` ×${count(event.count)}`];
     const columns = [
       ["Decision", (event) => badge(event.decision === "allow" ? "allowed" : "denied")],
-      ["Destination", where, "grow lines"],
+      ["Destination", where, "grow lines destination"],
       ["Kind", kind, "muted optional"],
       ["Time", (event) => when(event.at), "muted optional"],
       ["", action, "end remedy"],

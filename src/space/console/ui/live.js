@@ -5,6 +5,21 @@ import { fill, h } from "../core/dom.js";
 import { button } from "./controls.js";
 import { empty, loading } from "./states.js";
 
+// Not every press ends in a click.
+const LONGEST_PRESS_MS = 1000;
+let press;
+
+function notePress() {
+  press = new Promise((resolve) => {
+    setTimeout(resolve, LONGEST_PRESS_MS);
+    addEventListener("click", () => setTimeout(resolve), { capture: true, once: true });
+  });
+}
+addEventListener("pointerdown", notePress, { capture: true });
+
+/** Resolves once nothing is being pressed. A control that is redrawn or moved during a press gets no click. */
+export const afterPress = () => press;
+
 /** An element that shows `render(await load())`, with the methods `refresh` and `redraw`. It asks nothing while
  * the tab is hidden. After a failure it keeps what it had, and says so. */
 export function live({ signal, everyMs, load, render }) {
@@ -16,7 +31,9 @@ export function live({ signal, everyMs, load, render }) {
     if (signal.aborted || (isDue = isBusy || document.hidden)) return;
     isBusy = true;
     try {
-      data = await load();
+      const loaded = await load();
+      await afterPress();
+      data = loaded;
       fill(problem);
       if (drawn !== (drawn = JSON.stringify(data))) redraw();
     } catch (error) {

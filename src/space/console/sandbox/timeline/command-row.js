@@ -4,6 +4,7 @@ import { ApiError } from "../../core/api.js";
 import { fill, h } from "../../core/dom.js";
 import { bytes, duration, plural } from "../../core/format.js";
 import { badge, button, copyable } from "../../ui/controls.js";
+import { afterPress } from "../../ui/live.js";
 import { kill, lineOf } from "../commands.js";
 import { readTail } from "../output.js";
 import { wasHungUp } from "./entries.js";
@@ -92,7 +93,9 @@ export function commandRow(box, signal, after) {
     if (!isInView || isReading || wanted === shown || signal.aborted) return;
     isReading = true;
     try {
-      draw(size ? await readTail(box, id, isOpen ? OPEN_BYTES : PREVIEW_BYTES) : { chunks: [], end: 0 });
+      const tail = size ? await readTail(box, id, isOpen ? OPEN_BYTES : PREVIEW_BYTES) : { chunks: [], end: 0 };
+      await afterPress();
+      draw(tail);
       shown = wanted;
       queueMicrotask(showOutput); // It may have changed meanwhile.
     } catch (error) {

@@ -8,7 +8,7 @@ import { can, needs } from "../../core/session.js";
 import { card, footnote } from "../../ui/blocks.js";
 import { button, choice, search } from "../../ui/controls.js";
 import { icon } from "../../ui/icons.js";
-import { live } from "../../ui/live.js";
+import { afterPress, live } from "../../ui/live.js";
 import { empty } from "../../ui/states.js";
 import { lineOf } from "../commands.js";
 import { commandRow, outcomeOf } from "./command-row.js";
@@ -188,6 +188,7 @@ export function timelineTab(box, signal) {
   function following(source, render) {
     async function load() {
       await source.update();
+      await afterPress();
       draw();
       return true;
     }
