@@ -91,7 +91,28 @@ def test_a_shell_at_its_prompt_is_idle_unless_a_client_is_attached_or_it_runs_a_
     asyncio.run(check())
 
 
-@pytest.mark.parametrize("script", ["echo begun; exec sleep 999", "echo begun; read line"])
+@pytest.mark.parametrize(
+    ("shell", "job"),
+    [
+        (BASH, "sh -c 'stty raw; echo job-$((6*7)); exec sleep 999'"),  # As under sudo, ssh or script.
+        (["dash"], "echo job-$((6*7)); while :; do :; done"),
+    ],
+)
+def test_a_silent_job_is_not_taken_for_a_prompt(shell, job):
+    async def check():
+        async with on_a_terminal(shell) as (known, process, printed):
+            await printed(b"ready>")
+            await process.feed(f"{job}\n".encode())
+            await printed(b"job-42")
+            await until(lambda: known.idle_s() == 0)
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["echo begun; exec sleep 999", "echo begun; read line", "stty -icanon; echo begun; sleep 999; true"],
+)
 def test_a_script_on_a_terminal_is_a_running_command(script):
     async def check():
         async with on_a_terminal(["dash", "-c", script]) as (known, _, printed):

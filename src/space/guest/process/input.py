@@ -7,7 +7,7 @@ import select
 import struct
 import termios
 
-from space.guest.process.terminals import reads_keys
+from space.guest.process.terminals import edits_a_line
 from space.guest.protocol import CallError
 
 _REMEMBERED_WRITERS = 64
@@ -59,8 +59,8 @@ class Stdin:
         if not self._file.closed:
             set_size(self._file.fileno(), columns, rows)
 
-    def reads_keys(self) -> bool:
-        return self._is_terminal and not self._file.closed and reads_keys(self._file.fileno())
+    def edits_a_line(self) -> bool:
+        return self._is_terminal and not self._file.closed and edits_a_line(self._file.fileno())
 
     def close(self) -> None:
         """Also ends a write that waits, as for a background child that holds the pipe and never reads."""

@@ -15,7 +15,7 @@ from space.guest.process.leftovers import Leftovers, shorten
 from space.guest.process.output import OutputLog, Outputs
 from space.guest.process.pipes import OutputPipe, read_pipe
 from space.guest.process.spawn import Spawn, SpawnedCommand
-from space.guest.process.terminals import is_interactive_shell
+from space.guest.process.terminals import is_waiting_shell
 from space.guest.protocol import CallError, FrameKind, Message, SpawnRequest
 from space.guest.waiting import wait_readable
 
@@ -64,11 +64,12 @@ class GuestProcess:
         return {"type": "process", "process_id": self.id, "exit": self.exit, **self._listing}
 
     def is_unattended_terminal(self) -> bool:
-        """Whether it only waits for keys, and no client is attached that could type them."""
+        """Whether it is a shell at its prompt, and no client is attached that could type."""
         if not (self.has_terminal and self._input) or self.log.has_readers:
             return False
         pid = self._started.result().pid
-        return self._input.reads_keys() or (self._group.members() == [pid] and is_interactive_shell(pid))
+        # A shell such as dash leaves line editing to the terminal, so any child of it may be its job.
+        return is_waiting_shell(pid) and (self._input.edits_a_line() or self._group.members() == [pid])
 
     async def signal(self, number: int) -> None:
         """Signals the whole process group, as a terminal does."""
