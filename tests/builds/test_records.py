@@ -7,10 +7,10 @@ import pytest
 
 from space import Conflict, NotFound
 from space.api.routes.builds import CreateBuild
-from space.control.db import encryption, templates
+from space.control.db import builds, encryption, organizations, templates
 from space.control.db.database import Database
 from space.control.db.schema import migrate
-from space.control.records.builds import SavedDockerfile
+from space.control.records.builds import BuildState, SavedDockerfile
 from space.control.services.builds import BuildService
 from space.control.services.sandboxes import NewBuild
 from space.model.ids import IdKind
@@ -88,6 +88,26 @@ def test_a_name_that_a_build_has_or_that_is_given_away_meanwhile_is_not_taken_ov
     run(work)
 
 
+def test_a_tag_that_commits_just_as_a_build_ends_is_not_taken_over(run):
+    async def work(database, service, caller):
+        owner, build = caller.organization_id, await start(service, caller, "app:latest")
+        await database.run(templates.upsert_unnamed, "built", MANIFEST)
+
+        async def end():
+            with pytest.raises(Conflict, match="already a template"):
+                await service.succeed(caller, build.id, "built", ["app:latest"], may_replace=False)
+
+        async with asyncio.TaskGroup() as tasks, database.transaction() as connection:
+            await templates.register(connection, {"app:latest": "theirs"}, {"theirs": MANIFEST}, owner)
+            ending = tasks.create_task(end())
+            holds_it_up = "SELECT true FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+            while not (ending.done() or await connection.fetchval(holds_it_up)):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        assert (await database.run(templates.resolve, "app", owner))[0] == "theirs"
+
+    run(work)
+
+
 def test_a_dockerfile_is_kept_exactly_encrypted_and_through_a_rotation(run, keyring_file):
     saved = SavedDockerfile("\ufeffFROM base\r\nENV TOKEN=hunter2 \0é", ["context"])
 
@@ -107,6 +127,20 @@ def test_a_dockerfile_is_kept_exactly_encrypted_and_through_a_rotation(run, keyr
             await service.get_dockerfile(await start(service, caller, "imported:latest"))
 
     run(work)
+
+
+def test_a_dockerfile_is_for_its_organizations_members(api, organization):
+    async def add_build(connection):
+        owner = (await organizations.get(connection, organization.name)).id
+        build = await builds.insert(connection, owner, IdKind.BUILD.new(), "app:latest", False)
+        await builds.finish(connection, build.id, BuildState.CANCELED, None, Conflict("canceled"))
+        return build.id
+
+    path = f"/v1/template-builds/{api.run(add_build)}/dockerfile"
+    assert "there is no build" in api.http.get(path).text
+    for role, said in (("read-only", "needs the role member"), ("member", "no saved Dockerfile")):
+        with api.http_with(organization.key(role)["key"]) as http:
+            assert said in http.get(path).text
 
 
 def test_of_a_requests_other_fields_only_the_names_are_kept():

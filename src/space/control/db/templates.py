@@ -8,7 +8,8 @@ from space.control.db.database import Connection, keyring_of
 from space.control.records.encryption import EVERYONE, MANIFEST, Encrypted
 from space.control.records.templates import VariantRecord
 from space.model import limits
-from space.model.errors import FailedPrecondition, Forbidden, InvalidRequest, KeyMissing, NotFound
+from space.model.errors import Conflict, FailedPrecondition, Forbidden, InvalidRequest, KeyMissing, NotFound
+from space.model.sandbox_names import NAME_TAKEN
 from space.model.template import STOCK_NAMES, Manifest, Reference, names_image
 
 # A row whose key has been lost becomes readable again when its template is rebuilt. Plaintext is never
@@ -45,9 +46,17 @@ async def register(
 
 
 async def upsert_tag(
-    connection: Connection, owner: UUID, name: str, tag: str, digest: str, manifest: Manifest
+    connection: Connection,
+    owner: UUID,
+    name: str,
+    tag: str,
+    digest: str,
+    manifest: Manifest,
+    *,
+    may_replace: bool = True,
 ) -> None:
-    await sql.execute(
+    """Without `may_replace` it needs a transaction, to undo the other rows if the tag exists."""
+    is_written = await sql.fetch_bool(
         connection,
         f"""
         WITH template AS (
@@ -59,6 +68,7 @@ async def upsert_tag(
         )
         INSERT INTO template_tags (name, tag, digest, organization_id) VALUES ($name, $tag, $digest, $owner)
         ON CONFLICT (name, tag, organization_id) DO UPDATE SET digest = excluded.digest
+        WHERE $may_replace::boolean RETURNING true
         """,
         name=name,
         tag=tag,
@@ -66,7 +76,10 @@ async def upsert_tag(
         owner=owner,
         manifest=manifest if owner == EVERYONE else _encrypt(connection, manifest),
         min_disk_mib=manifest.min_disk_mib,
+        may_replace=may_replace,
     )
+    if not is_written:
+        raise Conflict(f"there is already a template {name}:{tag}", field="template", reason=NAME_TAKEN)
 
 
 async def upsert_unnamed(connection: Connection, digest: str, manifest: Manifest) -> None:
@@ -81,11 +94,15 @@ async def upsert_unnamed(connection: Connection, digest: str, manifest: Manifest
     )
 
 
-async def add_tag(connection: Connection, organization_id: UUID, name: str, digest: str) -> None:
+async def add_tag(
+    connection: Connection, organization_id: UUID, name: str, digest: str, *, may_replace: bool = True
+) -> None:
     """Points the organization's `NAME:TAG` to a template that is stored already."""
     await require_room_for_tag(connection, organization_id, name)
-    await register(
-        connection, {name: digest}, {digest: await get_manifest(connection, digest)}, organization_id
+    reference, manifest = Reference.parse(name), await get_manifest(connection, digest)
+    assert reference.tag
+    await upsert_tag(
+        connection, organization_id, reference.name, reference.tag, digest, manifest, may_replace=may_replace
     )
 
 

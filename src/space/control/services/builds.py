@@ -125,9 +125,7 @@ class BuildService(Service):
                     await images.upsert(connection, caller.organization_id, names, digest)
                     await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
                 else:
-                    if not may_replace:  # The name may have been given to another during the build.
-                        await _require_new_name(connection, caller.organization_id, names[0])
-                    await add_tags(connection, caller, names, digest)
+                    await add_tags(connection, caller, names, digest, may_replace=may_replace)
         self._notifications.publish(build_id)
 
     async def fail(self, build_id: str, error: SpaceError) -> None:

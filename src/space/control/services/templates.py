@@ -134,7 +134,11 @@ class TemplateService(Service):
         return await images.delete(connection, caller.organization_id, image, all_tags=all_tags)
 
 
-async def add_tags(connection: Connection, caller: Caller, references: list[str], digest: str) -> None:
+async def add_tags(
+    connection: Connection, caller: Caller, references: list[str], digest: str, *, may_replace: bool = True
+) -> None:
     for reference in references:
-        await templates.add_tag(connection, caller.organization_id, reference, digest)
+        await templates.add_tag(
+            connection, caller.organization_id, reference, digest, may_replace=may_replace
+        )
     await quotas.enforce(connection, caller.organization_id, Quota.STORAGE)
