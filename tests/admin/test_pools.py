@@ -9,6 +9,7 @@ from tests.harness.api import queue_create
 from tests.harness.http import refusal
 from tests.harness.rows import DIGEST
 from tests.harness.tenants import Tenant
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture
@@ -117,6 +118,9 @@ def test_only_users_creates_count(api, organization, other):
     ids = []
     for start, helper_for in (("pool", None), ("restore", None), ("pool", "bld_1"), ("boot", "vol_1")):
         ids.append(queue_create(organization.http, template="app").json()["sandbox_id"])
+        # Its start would undo the state that is set below.
+        started = "SELECT FROM operations WHERE sandbox_id = $1 AND started_at IS NOT NULL"
+        eventually(lambda: api.sql(started, ids[-1]), "the create to start")  # noqa: B023
         api.sql("UPDATE sandboxes SET helper_for = $2 WHERE id = $1", ids[-1], helper_for)
         api.sql(
             "UPDATE operations SET state = 'succeeded', result = $2 WHERE sandbox_id = $1",

@@ -1,5 +1,7 @@
 """What each key sees of the queue."""
 
+import re
+
 from tests.harness.api import queue_create
 from tests.harness.waiting import eventually
 
@@ -13,10 +15,11 @@ def test_waiters_are_counted_within_a_keys_reach_and_are_no_nodes_machines(api, 
         queue_create(organization.http, resources={"memory_mib": mib}).json()["sandbox_id"]
         for mib in (256, 384)
     ]
-    eventually(lambda: [group["count"] for group in groups(organization.http)] == [2], "both to wait")
-    [group] = groups(organization.http)
+    [group] = eventually(
+        lambda: [each for each in groups(organization.http) if each["count"] == 2], "both to wait"
+    )
     assert (group["kind"], group["memory_mib"], group["sandbox_id"]) == ("create_sandbox", 640, ids[0])
-    eventually(lambda: "no node" in groups(organization.http)[0]["reason"], "one to be refused")
+    assert re.search("no node|others are ahead", group["reason"])  # Other tests leave their waiters.
 
     def seen(http, **query):
         return organization.name in [each["organization"] for each in groups(http, **query)]
