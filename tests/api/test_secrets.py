@@ -98,8 +98,21 @@ def test_a_secret_is_replaced_or_reinstated_only_if_the_request_allows_it(organi
     client.delete_secret("token")
     assert (store(reinstate=False), client.secrets()) == ("revoked", [])
     assert store(reinstate=False, replace=False, scope="organization") is None
-    assert store(replace=False) is None
+    with pytest.warns(RuntimeWarning, match="was revoked on .* live again"):
+        assert store(replace=False) is None
     assert store(reinstate=False) is None  # It is live again, so this is a rotation.
+
+
+def test_only_a_revocation_that_is_undone_unasked_is_warned_of(organization):
+    def warning(**fields):
+        body = {"value": SECRET, "hosts": HOSTS, **fields}
+        return organization.http.put("/v1/secrets/token", json=body).json()["warning"]
+
+    assert (warning(), warning()) == (None, None)
+    organization.client.delete_secret("token")
+    assert ("was revoked" in warning(), warning()) == (True, None)
+    organization.client.delete_secret("token")
+    assert warning(reinstate=True) is None
 
 
 def test_the_oldest_revocations_are_forgotten(api, organization):

@@ -3419,10 +3419,9 @@ export interface components {
             replace?: boolean;
             /**
              * Reinstate
-             * @description If false, a revoked one is a 409 with the reason `revoked`, and stays revoked.
-             * @default true
+             * @description If false, a revoked one is a 409 with the reason `revoked`, and stays revoked. By default it is stored, with a `warning`.
              */
-            reinstate?: boolean;
+            reinstate?: boolean | null;
         };
         /** QueryBinding */
         QueryBinding: {
@@ -3855,6 +3854,40 @@ export interface components {
              */
             path: string;
         };
+        /** StoredSecret */
+        StoredSecret: {
+            /** Id */
+            id: string;
+            /** Name */
+            name: string;
+            /**
+             * Scope
+             * @enum {string}
+             */
+            scope: "organization" | "project" | "sandbox";
+            /** Sandbox Id */
+            sandbox_id: string | null;
+            /** Hosts */
+            hosts: string[];
+            /** Headers */
+            headers: string[];
+            /** Query Parameters */
+            query_parameters: string[];
+            /** Rate Limit Per Minute */
+            rate_limit_per_minute: number | null;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            /**
+             * Updated At
+             * Format: date-time
+             */
+            updated_at: string;
+            /** Warning */
+            warning?: string | null;
+        };
         /** @description The data of an event in a session's stream. */
         StreamFrame: components["schemas"]["AttachedFrame"] | components["schemas"]["ProcessStartedFrame"] | components["schemas"]["OutputFrame"] | components["schemas"]["ProcessExitedFrame"] | components["schemas"]["ResyncRequiredFrame"] | components["schemas"]["BackendReconnectingFrame"] | components["schemas"]["BackendReconnectedFrame"] | components["schemas"]["FileEventFrame"] | components["schemas"]["ErrorFrame"] | components["schemas"]["ClosedFrame"];
         /** TagTemplate */
@@ -4203,7 +4236,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": components["schemas"]["Secret"];
+                    "application/json": components["schemas"]["StoredSecret"];
                 };
             };
         };

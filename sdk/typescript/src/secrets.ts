@@ -26,7 +26,7 @@ export interface SecretOptions extends BindOptions {
   rateLimitPerMinute?: number;
   /** If false, a secret of this name and scope is a `Conflict`. */
   replace?: boolean;
-  /** If false, a revoked secret of this name and scope is a `Conflict`. */
+  /** If false, a revoked secret of this name and scope is a `Conflict`. By default it is a process warning. */
   reinstate?: boolean;
 }
 
@@ -47,7 +47,10 @@ export class Secrets {
     const limit = { rate_limit_per_minute: rateLimitPerMinute };
     const body = { ...bindingOf(options), ...limit, value, hosts: listOf(hosts), replace, reinstate };
     const retry = replace !== false; // Or a repeat would find what the first attempt stored.
-    return decode(await this.#http.call("PUT /v1/secrets/{name}", { path: { name }, body, retry, signal }));
+    const call = { path: { name }, body, retry, signal };
+    const { warning, ...stored } = await this.#http.call("PUT /v1/secrets/{name}", call);
+    if (warning) process.emitWarning(warning, "SpaceWarning");
+    return decode(stored);
   }
 
   /** Changes a secret's rate limit, and keeps its value. Null is no limit. */

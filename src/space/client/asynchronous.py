@@ -1,6 +1,7 @@
 """The asyncio SDK. `synchronous` has its blocking twin."""
 
 import builtins
+import warnings
 from collections.abc import Awaitable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self, Unpack
@@ -351,6 +352,8 @@ class AsyncClient:
         body = with_lists({"value": value, **given(options, SecretOptions.__optional_keys__)})
         retry = body.get("replace", True)  # Or a repeat would find what the first attempt stored.
         stored = await self._http.call("PUT", f"/v1/secrets/{segment(name)}", body, retry=retry)
+        if warning := stored.get("warning"):
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return SecretInfo.from_json(stored)
 
     async def limit_secret(

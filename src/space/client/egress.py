@@ -29,7 +29,7 @@ class SecretOptions(BindOptions, total=False):
     replace: bool
     """If false, a secret of this name and scope is a Conflict."""
     reinstate: bool
-    """If false, a revoked secret of this name and scope is a Conflict."""
+    """If false, a revoked secret of this name and scope is a Conflict. By default it is a warning."""
 
 
 @dataclass(frozen=True)

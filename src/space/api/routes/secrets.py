@@ -85,8 +85,10 @@ class PutSecret(_Bound):
     replace: bool = Field(
         True, description="If false, a secret of this name and scope is a 409 with the reason `exists`."
     )
-    reinstate: bool = Field(
-        True, description="If false, a revoked one is a 409 with the reason `revoked`, and stays revoked."
+    reinstate: bool | None = Field(
+        None,
+        description="If false, a revoked one is a 409 with the reason `revoked`, and stays revoked. "
+        "By default it is stored, with a `warning`.",
     )
 
 
@@ -108,8 +110,12 @@ class Secret(BaseModel):
         return cls.model_validate(vars(row) | {"id": str(row.id), "scope": scope})
 
 
+class StoredSecret(Secret):
+    warning: str | None = None
+
+
 @router.put("/secrets/{name}", openapi_extra=INCUBATING)
-async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: PutSecret) -> Secret:
+async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: PutSecret) -> StoredSecret:
     """Store a secret, or give it a new value. Running sandboxes use that from their next request."""
     new = SecretValue(
         body.value,
@@ -119,7 +125,8 @@ async def put_secret(secrets: Secrets, caller: CurrentCaller, name: Name, body: 
         query_parameters=body.query_parameters,
     )
     ref = SecretRef(name, body.scope, body.sandbox_id)
-    return Secret.of(await secrets.put(caller, ref, new, replace=body.replace, reinstate=body.reinstate))
+    stored, warning = await secrets.put(caller, ref, new, replace=body.replace, reinstate=body.reinstate)
+    return StoredSecret.of(stored).model_copy(update={"warning": warning})
 
 
 @router.put("/secrets/{name}/rate-limit", openapi_extra=INCUBATING)

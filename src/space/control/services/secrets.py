@@ -46,22 +46,27 @@ class SecretService(Service):
     delete_inline = query(secrets.delete_inline)
 
     async def put(
-        self, caller: Caller, ref: SecretRef, new: SecretValue, *, replace: bool, reinstate: bool
-    ) -> SecretRecord:
-        location = await self._locate(caller, ref)
+        self, caller: Caller, ref: SecretRef, new: SecretValue, *, replace: bool, reinstate: bool | None
+    ) -> tuple[SecretRecord, str | None]:
+        """Also returns a warning, if this undoes a revocation and `reinstate` is None."""
+        location, warning = await self._locate(caller, ref), None
         async with self._database.transaction() as connection:
             secret = await secrets.upsert(connection, location, new, caller.key_id)
             # After the write, which has waited for any other change to this name. An error undoes it.
             if secret.version > 1 and not replace:
                 raise Conflict(f"there is already a secret named {ref.name}", reason="exists", field="name")
-            if secret.version == 1 and not reinstate:
-                await _require_never_revoked(connection, location)
+            may_be_revoked = secret.version == 1 and not reinstate
+            if may_be_revoked and (revoked_at := await secrets.last_revoked_at(connection, location)):
+                revoked = f"the secret {ref.name} was revoked on {revoked_at:%Y-%m-%d at %H:%M %Z}"
+                if reinstate is False:
+                    raise Conflict(revoked, reason="revoked", revoked_at=revoked_at.isoformat())
+                warning = f"{revoked}; it is live again for every sandbox that names it"
             if not secret.hosts:
                 raise InvalidRequest(
                     "give the hosts that the secret may be sent to, as `hosts` or with --host", field="hosts"
                 )
         await self._update_gateways(secret)
-        return secret
+        return secret, warning
 
     async def bind(
         self,
@@ -190,15 +195,6 @@ class SecretService(Service):
 
     async def _update_gateways(self, secret: SecretLocation) -> None:
         await self._gateways.grant_users_of(secret.organization_id, secret.name)
-
-
-async def _require_never_revoked(connection: Connection, location: SecretLocation) -> None:
-    if revoked_at := await secrets.last_revoked_at(connection, location):
-        raise Conflict(
-            f"the secret {location.name} was revoked on {revoked_at:%Y-%m-%d at %H:%M %Z}",
-            reason="revoked",
-            revoked_at=revoked_at.isoformat(),
-        )
 
 
 async def _get_in_project(connection: Connection, caller: Caller, id_or_name: str) -> SecretRecord:
