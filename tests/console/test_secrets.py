@@ -4,7 +4,18 @@ import pytest
 from playwright.sync_api import Error, expect
 
 from space import credential, policy
-from tests.harness.console import MARKUP, answer, choose, expect_off, press, problem, row, sign_in, submit
+from tests.harness.console import (
+    MARKUP,
+    PHONE,
+    answer,
+    choose,
+    expect_off,
+    press,
+    problem,
+    row,
+    sign_in,
+    submit,
+)
 from tests.harness.guest import curl
 from tests.harness.waiting import eventually
 
@@ -117,6 +128,7 @@ def test_a_revoked_secret_is_live_again_only_after_a_warning(page, tenant, sandb
     assert use() == ([403], [])
 
 
+@pytest.mark.exhaustive
 def test_a_new_secret_asks_before_it_replaces_one(page, tenant, use):
     sign_in(page, tenant.http, "secrets")
     press(page, "New secret")
@@ -160,3 +172,16 @@ def test_a_member_is_told_what_it_cannot_change_and_what_a_revocation_uncovers(s
     press(page.get_by_role("group", name="Selected"), "Revoke")
     answer(page, "Revoke")
     assert [secret.name for secret in tenant.client.secrets()] == ["shared", "shared"]
+
+
+@pytest.mark.exhaustive
+def test_a_reader_on_a_phone_sees_a_secrets_limit_and_headers(server, page, tenant):
+    tenant.client.set_secret(
+        "token", "first value", hosts="allowed.test", headers=["x-extra"], rate_limit_per_minute=7
+    )
+    page.set_viewport_size(PHONE)
+    with server.http_with(tenant.key("read-only")["key"]) as http:
+        sign_in(page, http, "secrets")
+    press(page, "token")
+    for text in ("7 a minute", "x-extra"):
+        expect(page.get_by_role("dialog")).to_contain_text(text)

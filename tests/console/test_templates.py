@@ -100,10 +100,14 @@ def test_editing_a_build_says_what_was_not_kept_and_a_reader_is_told_why_not(ser
     expect_off(page.get_by_role("button", name="New build"), "role member")
 
 
+@pytest.mark.exhaustive
 def test_templates_are_searched_and_deleted_several_at_a_time(page, tenant):
     for name in ("old-base", "old-based:v1", "kept"):
         tenant.client.templates.tag("base", name)
     sign_in(page, tenant.http, "templates")
+    press(page, "old-based")
+    expect(page.get_by_role("dialog")).to_contain_text("Tagsv1")
+    answer(page, "Close")
     page.get_by_label("Select kept").check()
     page.get_by_role("searchbox").fill("base")
     expect(row(page, "kept")).to_have_count(0)

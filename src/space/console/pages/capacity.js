@@ -7,6 +7,7 @@ import { matcher } from "../core/search.js";
 import { needs } from "../core/session.js";
 import { nodeColumns } from "../operator/nodes.js";
 import { newPool, poolColumns } from "../operator/pools.js";
+import { operatorsOnly } from "../ui/administration.js";
 import { card, cardHead, pageHead } from "../ui/blocks.js";
 import { button, search } from "../ui/controls.js";
 import { live } from "../ui/live.js";
@@ -16,8 +17,7 @@ import { table } from "../ui/table.js";
 export function capacityPage({ signal }) {
   const head = (action) =>
     pageHead("Pools and nodes", "Sandboxes that are kept ready, and the hosts that run them.", action);
-  if (needs("operator"))
-    return h("div.stack", {}, head(), card(empty("lock", "For operators", needs("operator"))));
+  if (needs("operator")) return operatorsOnly(head());
   const places = [{ page: 0 }, { page: 0 }];
 
   function render([{ data: allPools }, { data: allNodes }]) {

@@ -4,6 +4,7 @@ import { call, get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, capital, count } from "../core/format.js";
 import { needs } from "../core/session.js";
+import { operatorsOnly } from "../ui/administration.js";
 import { card, cardHead, facts, pageHead } from "../ui/blocks.js";
 import { button } from "../ui/controls.js";
 import { dialog, field } from "../ui/dialog.js";
@@ -55,8 +56,7 @@ async function collect() {
 export function disksPage({ signal }) {
   const head = (...actions) =>
     pageHead("Disks", "What takes each node's disk. Kinds can share blocks.", actions);
-  if (needs("operator"))
-    return h("div.stack", {}, head(), card(empty("lock", "For operators", needs("operator"))));
+  if (needs("operator")) return operatorsOnly(head());
   const view = live({
     signal,
     everyMs: 30_000,

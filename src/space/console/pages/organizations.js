@@ -6,6 +6,7 @@ import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
 import { needs, session } from "../core/session.js";
 import { QUOTAS, editQuotas, newOrganization } from "../operator/quotas.js";
+import { operatorsOnly } from "../ui/administration.js";
 import { card, footnote, pageHead } from "../ui/blocks.js";
 import { badge, button, menu, search } from "../ui/controls.js";
 import { confirm } from "../ui/dialog.js";
@@ -43,8 +44,7 @@ function nameCell(organization) {
 export function organizationsPage({ signal }) {
   const head = (action) =>
     pageHead("Organizations", "The tenants, and what each uses of its quotas.", action);
-  if (needs("operator"))
-    return h("div.stack", {}, head(), card(empty("lock", "For operators", needs("operator"))));
+  if (needs("operator")) return operatorsOnly(head());
   const place = { page: 0 };
 
   function actions(organization) {

@@ -16,7 +16,7 @@ const valueField = () =>
   field("Value", "value", {
     type: "password",
     required: true,
-    autocomplete: "off",
+    autocomplete: "one-time-code", // So that the browser does not offer to keep it.
     hint: "It is stored encrypted, and never shown again.",
   });
 

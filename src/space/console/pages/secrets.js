@@ -1,22 +1,36 @@
 // Secrets. Their values go in, and never come back.
 
-import { onParams, param } from "../core/address.js";
 import { list } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { capital, count, shortId, when } from "../core/format.js";
-import { matcher } from "../core/search.js";
 import { needs } from "../core/session.js";
-import { card, pageHead } from "../ui/blocks.js";
-import { button, menu, search } from "../ui/controls.js";
-import { live } from "../ui/live.js";
+import { chips, pageHead } from "../ui/blocks.js";
+import { button, menu } from "../ui/controls.js";
+import { detailsButton, exactly, filteredList } from "../ui/list.js";
 import { selectable } from "../ui/selection.js";
 import { empty } from "../ui/states.js";
 import { add, changeHosts, changeLimit, replaceValue, revoke, revokeAll } from "./secret-dialogs.js";
 
 const whyLocked = ({ scope }) => needs(scope === "organization" ? "admin" : "member");
+const scopeOf = ({ scope, sandbox_id: id }) =>
+  id ? h("a", { href: `#/sandboxes/${id}` }, shortId(id)) : capital(scope);
+const limitOf = ({ rate_limit_per_minute: limit }) => (limit ? `${count(limit)} a minute` : "No limit");
+
+const factsOf = (secret) => [
+  ["Hosts", chips(secret.hosts) || "None yet"],
+  ["Other headers", chips(secret.headers)],
+  ["Query parameters", chips(secret.query_parameters)],
+  ["Scope", scopeOf(secret)],
+  ["Limit", limitOf(secret)],
+  ["Changed", exactly(secret.updated_at)],
+];
+
+function nameAndHosts(secret) {
+  const where = secret.hosts.join(" ") || "No hosts yet";
+  return [detailsButton(secret.name, secret.id, () => factsOf(secret)), h("small", { title: where }, where)];
+}
 
 export function secretsPage({ signal }) {
-  const place = { page: 0 };
   const changing = (change, ...what) => change(...what).finally(view.refresh);
   let all = [];
 
@@ -31,22 +45,10 @@ export function secretsPage({ signal }) {
     return menu(`Actions for ${secret.name}`, items, { key: secret.id });
   }
 
-  function nameAndHosts({ name, hosts }) {
-    const where = hosts.join(" ") || "No hosts yet";
-    return [h("b", { title: name }, name), h("small", { title: where }, where)];
-  }
-
   const columns = [
     ["Name and hosts", nameAndHosts, "grow lines"],
-    [
-      "Scope",
-      ({ scope, sandbox_id: id }) => (id ? h("a", { href: `#/sandboxes/${id}` }, shortId(id)) : capital(scope)),
-    ],
-    [
-      "Limit",
-      ({ rate_limit_per_minute: limit }) => (limit ? `${count(limit)} a minute` : "No limit"),
-      "muted optional",
-    ],
+    ["Scope", scopeOf],
+    ["Limit", limitOf, "muted optional"],
     ["Changed", (secret) => when(secret.updated_at), "muted optional"],
     ["", actions, "end"],
   ];
@@ -63,23 +65,25 @@ export function secretsPage({ signal }) {
     ],
   });
 
-  function render({ data }) {
-    all = data;
-    const matches = matcher(param("q"));
-    const matching = data.filter(({ name, scope, hosts }) => matches([name, scope, ...hosts]));
-    const element = table("Secrets", columns, matching, place);
-    if (matching.length) return card(element);
-    const how =
-      "Store an API token here, and name it in a sandbox's network policy. The sandbox can then use it without seeing it.";
-    return card(
-      data.length
-        ? empty("search", "No secret matches", "Search by name, scope or host.")
-        : empty("key", "No secrets yet", how),
-    );
+  async function load() {
+    const found = await list("secrets");
+    all = found.data;
+    return found;
   }
 
-  const view = live({ signal, everyMs: 5000, load: () => list("secrets"), render });
-  onParams(signal, view.redraw);
+  const view = filteredList({
+    signal,
+    load,
+    searchLabel: "Search secrets",
+    textsOf: ({ name, scope, hosts }) => [name, scope, ...hosts],
+    draw: (rows, place) => table("Secrets", columns, rows, place),
+    none: () =>
+      empty(
+        "key",
+        "No secrets yet",
+        "Store an API token here, and name it in a sandbox's network policy. The sandbox can then use it without seeing it.",
+      ),
+  });
   const create = button("New secret", () => changing(add), {
     icon: "plus",
     look: "primary",
@@ -90,7 +94,6 @@ export function secretsPage({ signal }) {
     "div.stack",
     {},
     pageHead("Secrets", "Credentials that the gateway adds to a sandbox's requests.", create),
-    h("div.toolbar", {}, search("Search secrets", signal)),
     view,
   );
 }

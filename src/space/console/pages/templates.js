@@ -8,9 +8,10 @@ import { matcher } from "../core/search.js";
 import { needs } from "../core/session.js";
 import { isImage, newSandbox } from "../sandbox/create.js";
 import { forEachRow } from "../ui/batch.js";
-import { card, cardHead, chip, footnote, pageHead } from "../ui/blocks.js";
+import { card, cardHead, chip, chips, footnote, pageHead } from "../ui/blocks.js";
 import { badge, button, menu, search } from "../ui/controls.js";
 import { confirm } from "../ui/dialog.js";
+import { detailsButton, exactly } from "../ui/list.js";
 import { live } from "../ui/live.js";
 import { selectable } from "../ui/selection.js";
 import { empty } from "../ui/states.js";
@@ -43,6 +44,19 @@ const tagsOf = ({ variants }) => variants.flatMap((variant) => variant.tags);
 // The server's own have no time of last use.
 const isOwn = ({ variants }) => variants.some((variant) => variant.last_used_at);
 const remove = ({ name }) => call("DELETE", `templates/${encodeURIComponent(name)}`);
+
+const leastDisk = ({ variants: [latest] }) => (latest ? bytes(latest.size_mib * MIB) : "–");
+
+function nameCell(template) {
+  const { name, description } = template;
+  const details = () => [
+    ["Description", description],
+    ["Tags", chips(tagsOf(template))],
+    ["Least disk", leastDisk(template)],
+    ["Updated", exactly(template.updated_at)],
+  ];
+  return [detailsButton(name, name, details), description && h("small", {}, description)];
+}
 
 function tagChips(template) {
   const all = tagsOf(template);
@@ -107,17 +121,9 @@ export function templatesPage({ signal }) {
     actions: (rows) => selectionActions(rows, view.refresh),
   });
   const columns = [
-    [
-      "Name",
-      ({ name, description }) => [h("b", { title: name }, name), description && h("small", {}, description)],
-      "grow lines",
-    ],
+    ["Name", nameCell, "grow lines"],
     ["Tags", tagChips, "muted optional"],
-    [
-      "Least disk",
-      ({ variants: [latest] }) => (latest ? bytes(latest.size_mib * MIB) : "–"),
-      "muted end optional",
-    ],
+    ["Least disk", leastDisk, "muted end optional"],
     ["Updated", (template) => when(template.updated_at), "muted optional"],
     ["", (template) => rowActions(template, view.refresh), "end"],
   ];

@@ -2,7 +2,7 @@
 
 import { call, list } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { MIB, bytes, count, nameOf, plural, shortId, when } from "../core/format.js";
+import { bytes, mebibytes, nameOf, plural, shortId, when } from "../core/format.js";
 import { needs } from "../core/session.js";
 import { newSandboxWith } from "../sandbox/create.js";
 import { NAME_RULE } from "../ui/administration.js";
@@ -32,7 +32,7 @@ const writerLink = (volume) =>
 const factsOf = (volume) => [
   ["Id", copyable(volume.id)],
   ["Project", volume.project],
-  ["Size", `${count(volume.size_mib)} MiB`],
+  ["Size", mebibytes(volume.size_mib)],
   ["Writer", writerLink(volume) || "None"],
   [
     "Last saved",
@@ -146,7 +146,7 @@ export function volumesPage({ signal }) {
     ["Project", ({ project }) => project ?? "–", "clip muted optional"],
     ["Writer", (volume) => writerLink(volume) || "–", "clip muted optional"],
     ["Stored", ({ stored_bytes: size }) => (size === null ? "–" : bytes(size)), "muted end optional"],
-    ["Size", (volume) => bytes(volume.size_mib * MIB), "end"],
+    ["Size", (volume) => mebibytes(volume.size_mib), "end"],
     ["Saved", (volume) => (volume.saved_at ? when(volume.saved_at) : "Never"), "muted optional"],
     ["", actions, "end"],
   ];

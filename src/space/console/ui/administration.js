@@ -1,4 +1,4 @@
-// What the pages for an organization's admins share.
+// What the pages for admins and operators share.
 
 import { onParams, param, setParams } from "../core/address.js";
 import { list } from "../core/api.js";
@@ -18,9 +18,10 @@ export const NAME_RULE = {
   hint: "Letters, digits, dots, dashes and underscores, beginning with a letter or digit.",
 };
 
-/** It asks the server nothing, since a forbidden request goes into the audit log. */
-export const adminsOnly = (head) =>
-  h("div.stack", {}, head, card(empty("lock", "For admins", needs("admin"))));
+/** In place of a page. It asks the server nothing, since a forbidden request goes into the audit log. */
+const onlyFor = (role) => (head) => h("div.stack", {}, head, card(empty("lock", `For ${role}s`, needs(role))));
+export const adminsOnly = onlyFor("admin");
+export const operatorsOnly = onlyFor("operator");
 
 export const chosenOrganization = () => param("organization") || undefined;
 
