@@ -8,7 +8,7 @@ from tests.harness.browser import chromium, install_chromium, watched_page
 from tests.harness.console import answer, choose, go, row, sign_in
 from tests.harness.waiting import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.browser]
+pytestmark = [pytest.mark.slow, pytest.mark.browser, pytest.mark.exhaustive]
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,8 @@ def test_a_new_key_takes_an_admins_key_which_the_browser_does_not_keep(server, p
     answer(page, "Done")
     expect(row(page, "Read-only")).to_contain_text("ci")
     assert page.evaluate("[{ ...localStorage }, { ...sessionStorage }]") == [{"space.token": token}, {}]
-    assert not re.search("spk_", page.content() + page.url)
+    expect(page.locator("dialog")).to_have_count(0)  # A closed one is removed a frame later.
+    assert "spk_" not in page.content() + page.url
 
 
 @pytest.mark.exhaustive

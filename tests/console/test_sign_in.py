@@ -77,6 +77,7 @@ def test_a_reader_is_offered_only_reading_until_the_key_is_revoked(server, page,
     page.get_by_label("Select watched").check()
     expect_off(page.get_by_role("button", name="Delete"), "needs the role member")
     go(page, "watched")
+    expect(page.get_by_role("heading", level=1)).to_have_text("watched")
     expect_off(page.get_by_role("button", name="Suspend"), "needs the role member")
     go(page, "Terminal")
     expect(page.get_by_text("For members and admins")).to_be_visible()
