@@ -57,6 +57,19 @@ def test_work_in_the_background_reports_its_failure_on_any_page(page, tenant):
     )
 
 
+@pytest.mark.exhaustive
+def test_work_that_ends_in_the_background_leaves_the_next_form_open(page, tenant):
+    sign_in(page, tenant.http)
+    request = submit_and_hold(page)
+    answer(page, "Continue in the background")
+    go(page, "Secrets")
+    press(page, "New secret")
+    (name := page.get_by_role("dialog").get_by_label("Name", exact=True)).fill("half typed")
+    request.continue_()
+    expect(page.get_by_text("The new sandbox is under Sandboxes.")).to_be_visible()
+    expect(name).to_have_value("half typed")
+
+
 def test_an_error_is_in_plain_words_beside_its_field(page, tenant):
     sign_in(page, tenant.http)
     press(page, "New sandbox")

@@ -2,7 +2,7 @@
 
 import { call } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { askingToReplace, dialog, field } from "../ui/dialog.js";
+import { askingToReplace, dialog, field, leadingOn } from "../ui/dialog.js";
 
 // What was typed into a form that was then closed, by the id of the build that it began from.
 const drafts = new Map();
@@ -35,6 +35,7 @@ export function newBuild({ id, template, text, other_fields: lost } = NEW) {
 
   async function submit(values) {
     const build = { template: values.template.trim(), dockerfile: values.dockerfile };
+    const goTo = leadingOn("The build has begun. Its log is under Templates.");
     const started = await askingToReplace(
       (replace) => call("POST", "template-builds", { body: { ...build, replace } }),
       {
@@ -44,7 +45,7 @@ export function newBuild({ id, template, text, other_fields: lost } = NEW) {
       },
     );
     drafts.delete(id);
-    location.hash = `#/builds/${started.id}`;
+    goTo(`#/builds/${started.id}`);
   }
   return dialog({
     title: id ? "Edit and build again" : "New build",

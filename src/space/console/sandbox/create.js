@@ -2,7 +2,7 @@
 
 import { ApiError, call, list } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { dialog, field, fieldRow, numbers } from "../ui/dialog.js";
+import { dialog, field, fieldRow, leadingOn, numbers } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
 
 /** One that was imported by its use is listed with the templates, but cannot be given as one. */
@@ -84,10 +84,11 @@ function form(title, sourceFields, sourceOf) {
 
 /** And goes to its page. */
 export async function create(body) {
+  const goTo = leadingOn("The new sandbox is under Sandboxes.");
   const accepted = await call("POST", "sandboxes", { body });
   if (accepted.operation?.terminal_error) throw new ApiError(accepted.operation.terminal_error.message);
   const warning = accepted.operation?.result?.controller_response?.warning;
   if (warning) toast(`Warning: ${warning}`, true);
   if (accepted.build_id) toast("Its template is being built first. The log is under Templates.");
-  location.hash = `#/sandboxes/${accepted.sandbox_id}`;
+  goTo(`#/sandboxes/${accepted.sandbox_id}`);
 }

@@ -1,5 +1,6 @@
 // Modal forms and questions.
 
+import { currentPath } from "../core/address.js";
 import { ApiError, Cancelled } from "../core/api.js";
 import { fill, focusKey, h } from "../core/dom.js";
 import { button } from "./controls.js";
@@ -128,6 +129,18 @@ const openDialogs = () => document.querySelectorAll("dialog[open]");
 /** For when their page has gone. Those that work stay, to show how it ends. */
 export function dismissDialogs() {
   for (const element of openDialogs()) if (!element.ariaBusy) element.close();
+}
+
+/** Call it before a request. The result goes to an address, or only says `news` if the user has since turned to
+ * another page or form. */
+export function leadingOn(news) {
+  const [path, dialogs] = [currentPath(), [...openDialogs()]];
+  return (href) => {
+    const now = [...openDialogs()];
+    const isSame = now.length === dialogs.length && now.every((element) => dialogs.includes(element));
+    if (isSame && currentPath() === path) location.hash = href;
+    else toast(news);
+  };
 }
 
 export function confirm(title, consequence, verb, submit) {
