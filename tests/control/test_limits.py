@@ -274,9 +274,9 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
         monkeypatch.setattr(module, "resolve", resolve)  # It would ask a worker what it offers.
     service = pool_service.PoolService(database, None, None, SimpleNamespace(pool_size=0, pools=[]))
     for name in "abb":
-        run(service.put(caller.organization_id, PoolSetting(template=name, size=1)))
+        run(service.put(caller.organization_id, PoolSetting(template=name, size=1), may_replace=True))
     with pytest.raises(FailedPrecondition, match="may be 2 pools"):
-        run(service.put(caller.organization_id, PoolSetting(template="c", size=1)))
+        run(service.put(caller.organization_id, PoolSetting(template="c", size=1), may_replace=True))
 
 
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
