@@ -263,7 +263,7 @@ def test_at_the_limit_a_profile_may_be_replaced_but_not_added(call, monkeypatch)
         call(egress_profiles.upsert, "c", [])
 
 
-def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller, monkeypatch):
+def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, call, database, monkeypatch):
     async def resolve(connection, fleet, settings, owner, setting):
         return pools.WantedPool(
             setting.template, SimpleNamespace(runtime="gvisor"), DEFAULT_SHAPE, setting.size
@@ -273,10 +273,11 @@ def test_at_the_limit_a_pool_may_be_replaced_but_not_added(run, database, caller
     for module in (pools, pool_service):
         monkeypatch.setattr(module, "resolve", resolve)  # It would ask a worker what it offers.
     service = pool_service.PoolService(database, None, None, SimpleNamespace(pool_size=0, pools=[]))
+    owner = call(organizations.insert, "owner")
     for name in "abb":
-        run(service.put(caller.organization_id, PoolSetting(template=name, size=1), may_replace=True))
+        run(service.put(owner, PoolSetting(template=name, size=1), may_replace=True))
     with pytest.raises(FailedPrecondition, match="may be 2 pools"):
-        run(service.put(caller.organization_id, PoolSetting(template="c", size=1), may_replace=True))
+        run(service.put(owner, PoolSetting(template="c", size=1), may_replace=True))
 
 
 def test_a_full_audit_trail_refuses_until_it_is_written(run, database, monkeypatch):
